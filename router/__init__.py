@@ -1,0 +1,1 @@
+"""warmroute. Every module in this package is internal and may change in any release."""

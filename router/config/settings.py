@@ -1,0 +1,230 @@
+"""Every setting of `warmroute serve`. docs/configuration.md explains each."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+from yarl import URL
+
+from router.config.base import Section, as_list
+from router.config.tenants import CanarySettings, IngressSettings, TenantSettings
+from router.routing.dispatch import QueueLimits
+from router.routing.outliers import EjectionRules
+from router.routing.policies import PolicyName, Tuning
+
+MIB = 1 << 20
+MIN_SECRET_CHARS = 32
+REDIS_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster",
+                 "rediss+cluster")  # fmt: skip
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+Strings = Annotated[list[str], BeforeValidator(as_list)]
+
+
+def base_url(text: str) -> str:
+    """A server's root, from `host:8000`, a URL, or an SDK's base URL with `/v1`."""
+    text = text.strip()
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host or " " in text or url.query_string:
+        raise ValueError("write it as http://host:port")
+    if url.user or url.password:
+        raise ValueError("leave the credential out of the URL; set WARMROUTE_UPSTREAM_API_KEY")
+    return str(url.origin()) + url.raw_path.rstrip("/").removesuffix("/v1")
+
+
+def _lower(value: Any) -> Any:
+    return value.lower().replace("_", "-") if isinstance(value, str) else value
+
+
+class ReplicaSettings(Section):
+    url: Annotated[str, AfterValidator(base_url)]
+    weight: PositiveFloat = 1.0
+    cache_tokens: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_url(cls, data: Any) -> Any:
+        return {"url": data} if isinstance(data, str) else data
+
+
+class ModelSettings(Section):
+    tokenizer: str | None = None
+    chat_template: Path | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+class KubernetesSettings(Section):
+    services: Strings = []
+    namespace: str | None = None
+    port: str | None = None
+    scheme: Literal["http", "https"] = "http"
+    api_url: str | None = None
+    service_account_dir: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+class RoutingSettings(Section):
+    miss_cost: NonNegativeFloat = Tuning.miss_cost
+    in_flight_cost: NonNegativeFloat = Tuning.in_flight_cost
+    hash_window_tokens: PositiveInt = Tuning.hash_window_tokens
+    hash_load_factor: Annotated[float, Field(ge=1)] = Tuning.hash_load_factor
+    window_tokens: Annotated[int, Field(ge=64)] = 131_072
+    slow_start_s: NonNegativeFloat = 30.0
+
+    def tuning(self) -> Tuning:
+        return Tuning(**self.model_dump(exclude={"window_tokens", "slow_start_s"}))
+
+
+class QueueSettings(Section):
+    max_requests: NonNegativeInt = QueueLimits.max_requests
+    max_wait_s: PositiveFloat = QueueLimits.max_wait_s
+    late_after_s: PositiveFloat = QueueLimits.late_after_s
+    backlog_s: NonNegativeFloat = QueueLimits.backlog_s
+
+    def limits(self) -> QueueLimits:
+        return QueueLimits(**self.model_dump())
+
+
+class HealthSettings(Section):
+    interval_s: PositiveFloat = 1.0
+    timeout_s: PositiveFloat = 3.0
+    eject_after_failures: PositiveInt = EjectionRules.after_failures
+    first_ejection_s: PositiveFloat = EjectionRules.first_s
+    longest_ejection_s: PositiveFloat = EjectionRules.longest_s
+    stalled_after_s: PositiveFloat = 60.0
+
+    def ejection(self) -> EjectionRules:
+        return EjectionRules(
+            self.eject_after_failures, self.first_ejection_s, self.longest_ejection_s
+        )
+
+
+class RetrySettings(Section):
+    attempts: PositiveInt = 3
+    budget_ratio: NonNegativeFloat = 0.2
+    budget_reserve: NonNegativeInt = 100
+
+
+class TimeoutSettings(Section):
+    connect_s: PositiveFloat = 3.0
+    first_byte_s: PositiveFloat = 3600.0
+    silence_s: PositiveFloat = 300.0
+    upload_s: PositiveFloat = 60.0
+    startup_s: NonNegativeFloat = 15.0
+
+
+class LimitSettings(Section):
+    body_bytes: PositiveInt = 64 * MIB
+    buffered_bytes: PositiveInt = 512 * MIB
+    header_bytes: Annotated[int, Field(ge=1024)] = 16_384
+
+
+class ShutdownSettings(Section):
+    delay_s: NonNegativeFloat | None = None
+    deadline_s: NonNegativeFloat = 120.0
+
+
+class RedisTlsSettings(Section):
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+
+
+class Settings(Section):
+    replicas: Annotated[list[ReplicaSettings], BeforeValidator(as_list)] = []
+    dns: Annotated[list[Annotated[str, AfterValidator(base_url)]], BeforeValidator(as_list)] = []
+    kubernetes: KubernetesSettings = KubernetesSettings()
+    upstream_api_key: SecretStr | None = None
+
+    host: str = "127.0.0.1"
+    port: Port = 8000
+    admin_port: Port = 9000
+    policy: Annotated[PolicyName, BeforeValidator(_lower)] = "warm"
+    decision_headers: bool = False
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = (
+        "info"
+    )
+    log_format: Literal["text", "json"] = "text"
+    otlp_endpoint: str | None = None
+    record_trace: Path | None = None
+
+    tokenizer: str | None = None
+    chat_template: Path | None = None
+    models: dict[str, ModelSettings] = Field(default_factory=dict)
+
+    salt_secret: SecretStr | None = None
+    tenants: list[TenantSettings] = []
+    tenants_file: Path | None = None
+    ingress: IngressSettings | None = None
+    canary: CanarySettings = CanarySettings()
+
+    redis: SecretStr | None = None
+    redis_password: SecretStr | None = None
+    redis_tls: RedisTlsSettings = RedisTlsSettings()
+    pool: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")] = "default"
+
+    routing: RoutingSettings = RoutingSettings()
+    queue: QueueSettings = QueueSettings()
+    health: HealthSettings = HealthSettings()
+    retries: RetrySettings = RetrySettings()
+    timeouts: TimeoutSettings = TimeoutSettings()
+    limits: LimitSettings = LimitSettings()
+    shutdown: ShutdownSettings = ShutdownSettings()
+
+    @property
+    def has_tenants(self) -> bool:
+        # An emptied list still counts: losing the last tenant must not open the door to everyone.
+        return "tenants" in self.model_fields_set or self.tenants_file is not None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_means_default(cls, data: Any) -> Any:
+        kept = {key: value for key, value in data.items() if value is not None}
+        return {"tenants": [], **kept} if "tenants" in data else kept
+
+    @field_validator("redis")
+    @classmethod
+    def _redis_scheme(cls, url: SecretStr) -> SecretStr:
+        if url.get_secret_value().partition("://")[0] not in REDIS_SCHEMES:
+            raise ValueError(f"start the URL with one of {'://, '.join(REDIS_SCHEMES)}://")
+        return url
+
+    @field_validator("upstream_api_key", "salt_secret", "redis_password")
+    @classmethod
+    def _one_line(cls, secret: SecretStr) -> SecretStr:
+        # A secret made with `echo` ends in a newline that is no part of it.
+        value = secret.get_secret_value().strip()
+        if not value.isprintable():
+            raise ValueError("it must be one line of printable characters")
+        return SecretStr(value)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        problems = []
+        if self.has_tenants and len(self.salt_secret or "") < MIN_SECRET_CHARS:
+            problems.append(
+                f"salt_secret: tenants need a secret of at least {MIN_SECRET_CHARS} characters; "
+                "set WARMROUTE_SALT_SECRET to the output of `openssl rand -hex 32`"
+            )
+        if self.ingress and not self.has_tenants:
+            problems.append("ingress: it names tenants, so list them under `tenants`")
+        if self.port == self.admin_port != 0:
+            problems.append("admin_port: it must differ from port")
+        if self.limits.buffered_bytes < self.limits.body_bytes:
+            problems.append("limits.buffered_bytes: it must be at least limits.body_bytes")
+        if problems:
+            raise ValueError("\n".join(problems))
+        return self

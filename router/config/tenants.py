@@ -1,0 +1,79 @@
+"""The settings that say who may call, and whose cache they share."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    IPvAnyNetwork,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
+
+from router.config.base import Section, as_list
+
+Scope = Literal["organisation", "user", "request", "group"]
+Permission = Literal["kv_transfer_params", "data_parallel_rank", "priority", "kv_cache_report_mode",
+                     "mm_payload"]  # fmt: skip
+Name = Annotated[str, Field(min_length=1, max_length=128)]
+
+
+class KeySettings(Section):
+    key: SecretStr | None = None
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$", repr=False)] | None = None
+    file: Path | None = None
+    env: str | None = None
+    user: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_key(cls, data: Any) -> Any:
+        return {"key": data} if isinstance(data, str) else data
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if sum(bool(source) for source in (self.key, self.sha256, self.file, self.env)) != 1:
+            raise ValueError("give exactly one of key, sha256, file and env")
+        return self
+
+
+def _one_or_many(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _either_spelling(scope: Any) -> Any:
+    return "organisation" if scope == "organization" else scope
+
+
+class TenantSettings(Section):
+    name: Name
+    api_keys: Annotated[list[KeySettings], BeforeValidator(_one_or_many)] = []
+    models: Annotated[list[str], BeforeValidator(as_list)] | None = None
+    scope: Annotated[Scope, BeforeValidator(_either_spelling)] = "organisation"
+    group: Name | None = None
+    epoch: NonNegativeInt = 0
+    allow: Annotated[list[Permission], BeforeValidator(as_list)] = []
+    weight: PositiveFloat = 1.0
+    priority: Literal["high", "normal", "low"] = "normal"
+    max_in_flight: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _group_is_deliberate(self) -> Self:
+        if (self.scope == "group") != (self.group is not None):
+            raise ValueError("to share a cache, set both `scope: group` and `group: NAME`")
+        return self
+
+
+class IngressSettings(Section):
+    """An ingress that has authenticated the caller and names the tenant in a header."""
+
+    addresses: Annotated[list[IPvAnyNetwork], BeforeValidator(as_list), Field(min_length=1)]
+    tenant_header: Name = "X-Warmroute-Tenant"
+
+
+class CanarySettings(Section):
+    trust_routes: Annotated[list[str], BeforeValidator(as_list)] = []

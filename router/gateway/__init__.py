@@ -1,0 +1,1 @@
+"""HTTP in and out: the route table, forwarding, errors and the admin port."""

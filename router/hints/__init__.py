@@ -1,0 +1,1 @@
+"""Occupancy and load, shared between routers through Redis."""

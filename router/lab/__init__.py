@@ -1,0 +1,1 @@
+"""Simulated replicas, workloads and measuring tools. Serving never imports this."""

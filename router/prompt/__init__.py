@@ -1,0 +1,1 @@
+"""From a request to tokens to fingerprints. No sockets and no clock."""

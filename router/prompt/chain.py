@@ -1,0 +1,56 @@
+"""The fingerprint format. Changing any value made here empties every fleet's affinity."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xxhash import xxh3_64_intdigest
+
+STRIDE = 64  # tokens per fingerprint
+WIDTH = 8  # bytes per fingerprint in a chain
+TOKEN_BYTES = 4  # a packed token id; also the bytes of text that count as one token
+
+_STRIDE_BYTES = STRIDE * TOKEN_BYTES
+
+
+@dataclass(slots=True)
+class Prompt:
+    """All that routing knows of a request's text."""
+
+    chain: bytes = b""  # one fingerprint per stride, each covering everything before it
+    tokens: int = 0
+    exact: bool = False  # the tokens are the engine's own, so a prediction can be checked
+    opening: int = 0  # a digest of the conversation through its first user message
+    opening_tokens: int = 0
+
+
+def digest(*fields: str) -> int:
+    encoded = [field.encode(errors="surrogatepass") for field in fields]
+    return xxh3_64_intdigest(b"".join([b"%d:%b" % (len(field), field) for field in encoded]))
+
+
+def pack(token_ids: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(token_ids)}I", *token_ids)
+
+
+def extend(last: int, data: bytes) -> tuple[bytes, int, bytes]:
+    """Fingerprints of the whole strides in `data`, the last of them, and the data left over."""
+    whole = len(data) - len(data) % _STRIDE_BYTES
+    fingerprints = [
+        last := xxh3_64_intdigest(data[start : start + _STRIDE_BYTES], last)
+        for start in range(0, whole, _STRIDE_BYTES)
+    ]
+    return struct.pack(f"<{len(fingerprints)}Q", *fingerprints), last, data[whole:]
+
+
+def short_chain(root: int, data: bytes) -> bytes:
+    """The one fingerprint of a prompt that is shorter than a stride."""
+    return xxh3_64_intdigest(data, root).to_bytes(WIDTH, "little") if data else b""
+
+
+def chain_of(root: int, data: bytes) -> bytes:
+    return extend(root, data)[0] or short_chain(root, data)
+
+
+def fingerprint_at(chain: bytes, index: int) -> int:
+    return int.from_bytes(chain[index * WIDTH : (index + 1) * WIDTH], "little")

@@ -1,0 +1,142 @@
+"""From a request body to its `Prompt`, by tokens where possible and by bytes where not."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from xxhash import xxh3_64_intdigest
+
+from router.prompt.body import BadBody, Body
+from router.prompt.chain import (
+    STRIDE,
+    TOKEN_BYTES,
+    WIDTH,
+    Prompt,
+    chain_of,
+    digest,
+    fingerprint_at,
+    pack,
+)
+from router.prompt.conversation import MEDIA_MARK, normalise
+from router.prompt.encoder import Encoder, Encoders, NoTemplate, TokenizerSpec
+from router.prompt.inputs import Chat, Input, OutOfTime, Tick, unlimited
+
+Reader = Callable[[Body, Tick], list[Input]]
+Fallback = Literal["no_tokenizer", "no_template", "template_failed", "unreadable", "too_slow"]
+
+BYTES_SCHEME = f"bytes/{STRIDE}"
+PLAIN_OPENING_TOKENS = 1024  # stands for "the first user message" in a prompt with no messages
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    base: str  # the name itself, unless this is a LoRA adapter
+    tokenizer: TokenizerSpec | None = None
+
+    @property
+    def scheme(self) -> str:
+        return self.tokenizer.scheme if self.tokenizer else BYTES_SCHEME
+
+
+class Fingerprinter:
+    def __init__(self, encoders: Encoders, window_tokens: int) -> None:
+        self._encoders = encoders
+        self._window = window_tokens
+
+    def __call__(
+        self, read: Reader, body: Body, model: Model, salt: str, tick: Tick = unlimited
+    ) -> tuple[Prompt, Fallback | None]:
+        """The prompt, and why it is not made of tokens. Raises `BadBody` and `OutOfTime` only."""
+        unknown = Prompt(tokens=len(body.raw) // TOKEN_BYTES)
+        try:
+            inputs = read(body, tick)
+            if not inputs:
+                return unknown, None
+            prompt, fallback = self._first(inputs[0], model, salt, tick)
+        except (BadBody, OutOfTime):
+            raise
+        except Exception:  # noqa: BLE001 - any JSON can arrive; the replica says what is wrong
+            return unknown, "unreadable"
+        if len(inputs) > 1:
+            # A batch is routed by its first prompt, and the others count as load.
+            prompt.tokens, prompt.exact = max(prompt.tokens, unknown.tokens), False
+        return prompt, fallback
+
+    def _first(
+        self, source: Input, model: Model, salt: str, tick: Tick
+    ) -> tuple[Prompt, Fallback | None]:
+        fallback: Fallback | None = "no_tokenizer"
+        if model.tokenizer:
+            root = digest(model.base, model.name, salt, model.scheme)
+            try:
+                return self._by_tokens(self._encoders[model.tokenizer], source, root, tick), None
+            except OutOfTime:
+                raise
+            except NoTemplate:
+                fallback = "no_template"
+            except Exception:  # noqa: BLE001 - a template can raise anything
+                fallback = "template_failed"
+        root = digest(model.base, model.name, salt, BYTES_SCHEME)
+        data = _as_bytes(source, tick)
+        prompt = Prompt(chain_of(root, data[: self._window * TOKEN_BYTES]))
+        prompt.tokens = -(-len(data) // TOKEN_BYTES)
+        self._add_opening(prompt, source, root, len(data), tick)
+        return prompt, fallback
+
+    def _by_tokens(self, encoder: Encoder, source: Input, root: int, tick: Tick) -> Prompt:
+        content = source.content
+        if isinstance(content, list) or source.keep_first or source.keep_last:
+            ids = encoder.token_ids(source, tick)
+            prompt = Prompt(chain_of(root, pack(ids[: self._window])), len(ids), exact=True)
+            size = len(ids) * TOKEN_BYTES
+        else:
+            text = encoder.render(content, tick) if isinstance(content, Chat) else content
+            data = text.encode(errors="replace")
+            chain, tokens = encoder.chain(root, data, source.add_special_tokens, self._window, tick)
+            exact = tokens <= self._window and not _has_media(content, text)
+            prompt, size = Prompt(chain, tokens, exact), len(data)
+        self._add_opening(prompt, source, root, size, tick)
+        return prompt
+
+    def _add_opening(self, prompt: Prompt, source: Input, root: int, size: int, tick: Tick) -> None:
+        if not prompt.chain:
+            return
+        if isinstance(chat := source.content, Chat):
+            roles = (message["role"] for message in chat.messages)
+            count = next((n for n, role in enumerate(roles, 1) if role == "user"), 1)
+            data = _as_bytes(Input(Chat(chat.messages[:count])), tick)
+            prompt.opening = xxh3_64_intdigest(data, root)
+            # Measured from the end, since the template may put tools and more in front.
+            later = sum(_rough_size(message) for message in chat.messages[count:])
+            prompt.opening_tokens = prompt.tokens * max(0, size - later) // size
+        else:
+            strides = min(PLAIN_OPENING_TOKENS // STRIDE, len(prompt.chain) // WIDTH)
+            prompt.opening = fingerprint_at(prompt.chain, strides - 1)
+            prompt.opening_tokens = strides * STRIDE
+
+
+def _has_media(content: Chat | str, text: str) -> bool:
+    if not isinstance(content, Chat):
+        return False
+    return any(type(m.get("content")) is list for m in content.messages) and MEDIA_MARK in text
+
+
+def _rough_size(message: dict[str, object]) -> int:
+    content = message.get("content")
+    return 32 + len(content if isinstance(content, str) else str(message))
+
+
+def _as_bytes(source: Input, tick: Tick) -> bytes:
+    content = source.content
+    if isinstance(content, list):
+        return pack(content)
+    if isinstance(content, Chat):
+        parts = [json.dumps(content.tools)] if content.tools else []
+        for message in normalise(content.messages, tick):
+            parts += (message.pop("role"), message.pop("content"))
+            if message:
+                parts.append(json.dumps(message))
+        content = "\n".join(parts)
+    return content.encode(errors="replace")

@@ -1,0 +1,65 @@
+"""What a request asks the model to read, in one form for every API."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+
+# Called between steps of long work. It raises to stop that work, and owns the clock.
+Tick = Callable[[], None]
+
+BILLING_LINE = "x-anthropic-billing-header"
+
+
+class OutOfTime(Exception):
+    """Raised by a `Tick` whose time is spent."""
+
+
+def unlimited() -> None:
+    """The `Tick` that never stops anything."""
+
+
+@dataclass(slots=True)
+class Chat:
+    """Messages in the shape of the chat completions API, before the template."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    # The Messages API moves inline system messages to the front if the template refuses them.
+    may_hoist_system: bool = False
+
+
+@dataclass(slots=True)
+class Input:
+    content: Chat | str | list[int]
+    add_special_tokens: bool = False
+    keep_first: int | None = None
+    keep_last: int | None = None
+
+
+def function_tool(function: dict[str, Any], defer_loading: Any = None) -> dict[str, Any]:
+    """A tool with its keys in the order that vLLM hands to the template."""
+    shaped = {key: function.get(key) for key in ("name", "description", "parameters")}
+    if function.get("strict") is not None:
+        shaped["strict"] = function["strict"]
+    if (deferred := function.get("defer_loading", defer_loading)) is not None:
+        shaped["defer_loading"] = deferred
+    tool = {"type": "function", "function": shaped}
+    if defer_loading is not None:
+        tool["defer_loading"] = defer_loading
+    return tool
+
+
+def tool_call(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def template_variables(given: dict[str, Any], effort: Any, **fixed: Any) -> dict[str, Any]:
+    """The request's `chat_template_kwargs`, with the fields that vLLM adds to them."""
+    variables = {**given, **fixed}
+    if effort is not None:
+        variables["reasoning_effort"] = effort
+        variables.setdefault("enable_thinking", effort != "none")
+    return variables

@@ -1,0 +1,97 @@
+"""Decides when a request is placed: at once, or from the queue when a replica has room."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from router.routing.placement import ANSWER_TOKENS, Lease, Placer
+from router.routing.policies import Choice
+from router.routing.queue import FairQueue, Job, Refusal
+from router.routing.replica import Replica
+
+# One engine step's budget. A shorter backlog would leave steps half empty.
+_MIN_BACKLOG_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class QueueLimits:
+    max_requests: int = 4096  # 0 sends every request on at once
+    max_wait_s: float = 60.0
+    late_after_s: float = 1.0
+    backlog_s: float = 0.1
+
+
+class Dispatcher:
+    def __init__(self, placer: Placer, limits: QueueLimits) -> None:
+        self.placer = placer
+        self.queue = FairQueue()
+        self._limits = limits
+
+    def submit(self, job: Job, now: float) -> Lease | None:
+        """A lease, or None if the job must `wait`."""
+        self.placer.advance(now)
+        candidates = job.pool.replicas
+        if self._limits.max_requests and (self.queue or not self._has_room(candidates)):
+            return None
+        return self.place(job, candidates, now)
+
+    def wait(self, job: Job, now: float) -> None:
+        """Queues the job. Its `deliver` is called once, perhaps before this returns."""
+        _, held = self.placer.choose(job.prompt, job.pool.replicas)
+        job.arrived_at, job.work = now, max(1, job.prompt.tokens - held)
+        job.rank = now
+        self.queue.add(job)
+        self.release(now)
+        if len(self.queue) > self._limits.max_requests:
+            self._refuse(self.queue.least_deserving(), "queue_full")
+
+    def withdraw(self, job: Job) -> None:
+        if job.waiting:
+            self.queue.remove(job)
+
+    def place(self, job: Job, candidates: Sequence[Replica], now: float) -> Lease:
+        """Places the job whatever the load. A retry comes straight here."""
+        tokens = job.prompt.tokens
+        fitting = [r for r in candidates if tokens <= (r.max_prompt_tokens or tokens)]
+        return self.book(job, *self.placer.choose(job.prompt, fitting or candidates), now)
+
+    def book(self, job: Job, choice: Choice, held: int, now: float) -> Lease:
+        lease = self.placer.book(job.prompt, choice, held, indexed=job.indexed)
+        if not job.shows_first_token:
+            self.placer.estimate_prefill(lease, now)
+        return lease
+
+    def release(self, now: float) -> None:
+        """Call whenever load may have fallen, and every few milliseconds while jobs wait."""
+        self.placer.advance(now)
+        queue = self.queue
+        while queue and now - queue.oldest().arrived_at > self._limits.max_wait_s:
+            self._refuse(queue.oldest(), "queue_timeout")
+        queue.mark_late(now - self._limits.late_after_s)
+        while queue and self._release_one(now):
+            pass
+
+    def _release_one(self, now: float) -> bool:
+        for pool, jobs in self.queue.lanes():
+            if not pool.replicas:
+                self._refuse(next(jobs), "no_replica")
+                return True
+            if self._has_room(pool.replicas):
+                job = next(jobs)
+                lease = self.place(job, pool.replicas, now)
+                self.queue.remove(job, lease.prefill + ANSWER_TOKENS)
+                assert job.deliver
+                job.deliver(lease)
+                return True
+        return False
+
+    def _has_room(self, replicas: Sequence[Replica]) -> bool:
+        return not all(map(self.is_saturated, replicas))
+
+    def is_saturated(self, replica: Replica) -> bool:
+        limit = max(_MIN_BACKLOG_TOKENS, self._limits.backlog_s * replica.prefill_rate)
+        return replica.engine_waiting > 0 or replica.prefill > limit
+
+    def _refuse(self, job: Job, refusal: Refusal) -> None:
+        self.queue.remove(job)
+        assert job.deliver
+        job.deliver(refusal)

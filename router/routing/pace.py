@@ -1,0 +1,87 @@
+"""What an engine's own counters say of its speed and of load that no router has booked."""
+
+from collections import deque
+from dataclasses import dataclass
+from statistics import median
+
+from router.routing.replica import Load, Replica
+
+UNKNOWN_SENDER = ""
+
+_SAMPLE_TOKENS = 4096  # fewer would measure the length of a step, not the speed of prefill
+_SAMPLES = 64
+_TRUSTED_SAMPLES = 8
+_SAME_SPEED = 1.3  # measured speeds this close are noise
+_TYPICAL_PROMPT_TOKENS = 2000
+_FIRST_SHARE = 0.1
+
+
+@dataclass(slots=True)
+class EngineReport:
+    running: float = 0
+    waiting: float = 0
+    prefill_tokens: float = 0  # counters since the engine started
+    prefill_seconds: float = 0
+    prefills: float = 0
+
+
+class Pace:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.joined_at: float | None = None  # set if it joined a fleet that was already serving
+        self._sampled = EngineReport()
+        self._rates: deque[float] = deque(maxlen=_SAMPLES)
+        self._unbooked = 0
+        self._waiting = 0
+
+    @property
+    def is_measured(self) -> bool:
+        return len(self._rates) >= _TRUSTED_SAMPLES
+
+    def booked(self) -> int:
+        return self.replica.requests - self.replica.other(UNKNOWN_SENDER).requests
+
+    def observe(self, report: EngineReport, booked_before: int) -> None:
+        """`booked_before` is `booked()` as it stood when the report was asked for."""
+        replica = self.replica
+        unbooked = max(0, int(report.running + report.waiting) - max(booked_before, self.booked()))
+        waiting = int(report.waiting)
+        # Gauges lag the ledger by a step, so only what two reports in a row show is believed.
+        foreign, self._unbooked = min(unbooked, self._unbooked), unbooked
+        replica.engine_waiting, self._waiting = min(waiting, self._waiting), waiting
+        size = report.prefill_tokens / report.prefills if report.prefills else 0
+        each = int(size) or _TYPICAL_PROMPT_TOKENS
+        load = Load(foreign, min(foreign, waiting) * each, foreign * each)
+        replica.set_other(UNKNOWN_SENDER, load)
+        self._learn_rate(report)
+
+    def forget_report(self) -> None:
+        self.replica.engine_waiting = self._unbooked = self._waiting = 0
+        self.replica.set_other(UNKNOWN_SENDER, Load())
+
+    def _learn_rate(self, report: EngineReport) -> None:
+        tokens = report.prefill_tokens - self._sampled.prefill_tokens
+        seconds = report.prefill_seconds - self._sampled.prefill_seconds
+        if tokens < 0:
+            self._sampled = report
+        elif tokens >= _SAMPLE_TOKENS and seconds > 0:
+            self._sampled = report
+            self._rates.append(tokens / seconds)
+            # Sharing a step only ever makes prefill look slower, so the best sample is truest.
+            self.replica.prefill_rate = max(self._rates)
+
+
+def set_shares(paces: list[Pace], now: float, ramp_s: float) -> None:
+    """Weighs replicas of one model by speed, and a newcomer by its time in service."""
+    rates = [pace.replica.prefill_rate for pace in paces if pace.is_measured]
+    usual = median(rates) if rates else 0
+    for pace in paces:
+        replica = pace.replica
+        share = replica.weight
+        if pace.is_measured and share == 1:
+            speed = replica.prefill_rate / usual
+            if not 1 / _SAME_SPEED < speed < _SAME_SPEED:
+                share = min(4, max(0.25, speed))
+        if pace.joined_at is not None and now < pace.joined_at + ramp_s:
+            share *= max(_FIRST_SHARE, (now - pace.joined_at) / ramp_s)
+        replica.share = share

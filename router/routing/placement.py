@@ -1,0 +1,129 @@
+"""Chooses a replica and books the request on it in one step. A lease owns the release."""
+
+import heapq
+from collections.abc import Sequence
+from itertools import count
+from typing import Protocol
+
+from router.prompt.chain import STRIDE, WIDTH, Prompt
+from router.routing.occupancy import Occupancy
+from router.routing.policies import Choice, Policy, PolicyName, Reason, Tuning, make_policy
+from router.routing.replica import Replica
+from router.routing.ring import Ring
+
+# Booked for every request on top of its prompt, so that tiny prompts count as load too.
+ANSWER_TOKENS = 128
+
+
+class Listener(Protocol):
+    """Hears of every change that other routers should know."""
+
+    def recorded(self, replica: Replica, chain: bytes, unnamed_tokens: int) -> None: ...
+    def taken_back(self, replica: Replica, chain: bytes) -> None: ...
+    def voided(self, replica: Replica) -> None: ...
+    def load_changed(self, replica: Replica) -> None: ...
+
+
+class Lease:
+    __slots__ = ("_placer", "held", "indexed", "is_open", "prefill", "prompt", "reason", "replica")
+
+    def __init__(
+        self, placer: "Placer", choice: Choice, prompt: Prompt, held: int, indexed: bool
+    ) -> None:
+        self._placer = placer
+        self.replica: Replica = choice.replica
+        self.reason: Reason = choice.reason
+        self.prompt = prompt
+        self.held = held
+        self.indexed = indexed
+        self.prefill = prompt.tokens - self.cached
+        self.is_open = True
+
+    @property
+    def cached(self) -> int:
+        """The predicted cached tokens. The last token is always recomputed."""
+        stride = self._placer.occupancy.stride
+        return 0 if self.prompt.tokens < stride else min(self.held, self.prompt.tokens - 1)
+
+    def prefilled(self) -> None:
+        if self.prefill:
+            self._placer.change_load(self.replica, 0, -self.prefill, 0)
+            self.prefill = 0
+
+    def close(self, *, arrived: bool = True, output_tokens: int = 0) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._placer.release(self, arrived, output_tokens)
+
+
+class Placer:
+    def __init__(self, policy: PolicyName, tuning: Tuning, stride: int = STRIDE) -> None:
+        self.ring = Ring()
+        self.occupancy = Occupancy(stride)
+        self.policy: Policy = make_policy(policy, tuning, self.ring, stride)
+        self.listener: Listener | None = None
+        self.replicas: dict[str, Replica] = {}
+        self._estimates: list[tuple[float, int, Lease]] = []
+        self._order = count()
+
+    def set_members(self, replicas: list[Replica]) -> None:
+        self.replicas = {replica.name: replica for replica in replicas}
+        self.ring.set_members(replicas)
+        self.occupancy.set_members(replicas)
+
+    def void(self, replica: Replica) -> None:
+        """The replica has restarted, so its cache is empty."""
+        self.occupancy.clear(replica)
+        if self.listener:
+            self.listener.voided(replica)
+
+    def choose(self, prompt: Prompt, candidates: Sequence[Replica]) -> tuple[Choice, int]:
+        """The policy's choice, and the tokens of the prompt that it holds."""
+        match = self.occupancy.match(prompt.chain)
+        choice = self.policy(prompt, match, candidates)
+        return choice, match.held.get(choice.replica, 0)
+
+    def book(self, prompt: Prompt, choice: Choice, held: int, *, indexed: bool = True) -> Lease:
+        """An unindexed prompt takes room in the cache, and no later request can match it."""
+        lease = Lease(self, choice, prompt, held, indexed and bool(prompt.chain))
+        self.change_load(choice.replica, 1, lease.prefill, prompt.tokens + ANSWER_TOKENS)
+        if lease.indexed:
+            self.occupancy.record(choice.replica, prompt.chain, is_request=True)
+            if self.listener:
+                self.listener.recorded(choice.replica, prompt.chain, 0)
+        return lease
+
+    def estimate_prefill(self, lease: Lease, now: float) -> None:
+        """For a reply that shows no first token: its prefill is released by the clock."""
+        replica = lease.replica
+        done_at = now + replica.prefill / replica.prefill_rate
+        heapq.heappush(self._estimates, (done_at, next(self._order), lease))
+
+    def advance(self, now: float) -> None:
+        while self._estimates and (self._estimates[0][0] <= now):
+            heapq.heappop(self._estimates)[2].prefilled()
+
+    def change_load(self, replica: Replica, requests: int, prefill: int, tokens: int) -> None:
+        replica.add(requests, prefill, tokens)
+        if self.listener:
+            self.listener.load_changed(replica)
+
+    def release(self, lease: Lease, arrived: bool, output_tokens: int) -> None:
+        replica, prompt = lease.replica, lease.prompt
+        self.change_load(replica, -1, -lease.prefill, -prompt.tokens - ANSWER_TOKENS)
+        lease.prefill = 0
+        chain = prompt.chain if lease.indexed else b""
+        if not arrived:
+            if chain:
+                self.occupancy.take_back(replica, chain)
+                if self.listener:
+                    self.listener.taken_back(replica, chain)
+            return
+        if replica.engine_waiting:
+            replica.engine_waiting -= 1
+        # vLLM frees a request's blocks when it ends, and caches its output with them.
+        named = len(chain) // WIDTH * self.occupancy.stride
+        unnamed = max(0, prompt.tokens - named + output_tokens) // 16 * 16
+        self.occupancy.record(replica, chain, unnamed)
+        if self.listener and unnamed:
+            self.listener.recorded(replica, b"", unnamed)

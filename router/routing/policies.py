@@ -1,0 +1,151 @@
+"""The four policies. Each names its first choice; asked again without it, it names the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from router.prompt.chain import WIDTH, Prompt, fingerprint_at
+from router.routing.occupancy import Match
+from router.routing.replica import Replica
+from router.routing.ring import Ring
+
+PolicyName = Literal["warm", "prefix-hash", "least-load", "round-robin"]
+Reason = Literal["warm", "ring", "overload", "least_load", "no_prefix", "round_robin", "pinned"]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Costs are in tokens of prefill. docs/benchmarks.md says where the defaults were measured."""
+
+    miss_cost: float = 8.0  # a recomputed token also delays others and evicts their blocks
+    in_flight_cost: float = 0.15  # per token of a request that is still running
+    hash_window_tokens: int = 512
+    hash_load_factor: float = 1.25
+
+
+class Choice(NamedTuple):
+    replica: Replica
+    reason: Reason
+
+
+class Policy(Protocol):
+    def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice: ...
+
+
+class RoundRobin:
+    def __init__(self) -> None:
+        self._last_turn: dict[str, int] = {}
+        self._turn = 0
+
+    def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
+        # Longest unused first, so that models which share the router do not skip each other's turn.
+        replica = min(candidates, key=lambda candidate: self._last_turn.get(candidate.name, 0))
+        self._turn += 1
+        self._last_turn.pop(replica.name, None)
+        self._last_turn[replica.name] = self._turn
+        if len(self._last_turn) > 4096:
+            del self._last_turn[next(iter(self._last_turn))]
+        return Choice(replica, "round_robin")
+
+
+class LeastLoad:
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
+        self._turn = 0
+
+    def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
+        return Choice(self.cheapest(candidates, self.loads(candidates)), "least_load")
+
+    def loads(self, candidates: Sequence[Replica]) -> list[float]:
+        in_flight = self._tuning.in_flight_cost
+        return [(r.prefill + in_flight * r.tokens) / r.share for r in candidates]
+
+    def cheapest(self, candidates: Sequence[Replica], costs: list[float]) -> Replica:
+        lowest = min(costs)
+        if costs.count(lowest) == 1:
+            return candidates[costs.index(lowest)]
+        tied = [replica for replica, cost in zip(candidates, costs, strict=True) if cost == lowest]
+        self._turn += 1
+        return tied[self._turn % len(tied)]
+
+
+class PrefixHash:
+    """A fixed leading window on the ring, with bounded load."""
+
+    def __init__(self, tuning: Tuning, ring: Ring, stride: int) -> None:
+        self._tuning, self._ring, self._stride = tuning, ring, stride
+        self._least_load = LeastLoad(tuning)
+
+    def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
+        reason: Reason = "no_prefix"
+        if prompt.chain:
+            window = max(1, self._tuning.hash_window_tokens // self._stride)
+            key = fingerprint_at(prompt.chain, min(window, len(prompt.chain) // WIDTH) - 1)
+            home = self._ring.home(key, candidates)
+            fair = (sum(r.requests for r in candidates) + 1) / sum(r.share for r in candidates)
+            if home.requests < self._tuning.hash_load_factor * fair * home.share:
+                return Choice(home, "ring")
+            reason = "overload"
+        return Choice(self._least_load(prompt, match, candidates).replica, reason)
+
+
+class Warm:
+    """The least load plus the price of recomputing; a new prefix goes to its home on the ring."""
+
+    def __init__(self, tuning: Tuning, ring: Ring, stride: int) -> None:
+        self._tuning, self._ring, self._stride = tuning, ring, stride
+        self._least_load = LeastLoad(tuning)
+        self.peers_unheard = False  # other routers are placing requests that we do not hear of
+
+    def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
+        loads = self._least_load.loads(candidates)
+        if not prompt.chain:
+            return Choice(self._least_load.cheapest(candidates, loads), "no_prefix")
+        held, popular = match
+        depths = [held.get(replica, 0) for replica in candidates]
+        deepest = max(depths)
+        if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
+            # A peer may have begun this conversation, and would have sent it to the same home.
+            home = self._ring.home(prompt.opening, candidates)
+            slack = self._tuning.miss_cost * (prompt.tokens - max(deepest, popular))
+            return self._home_within(slack, home, candidates, loads)
+        if deepest <= popular or deepest == min(depths):
+            new_tokens = prompt.tokens - max(deepest, popular)
+            home = self._ring.home(self._ring_key(prompt, deepest), candidates)
+            # Under one request's worth, so that a burst still spreads evenly.
+            return self._home_within(new_tokens / 2, home, candidates, loads)
+
+        # A popular opening is soon held everywhere, so missing it costs only this request's wait.
+        miss_cost = self._tuning.miss_cost
+        costs = [
+            load - (miss_cost * (depth - popular) if depth > popular else depth - popular)
+            for load, depth in zip(loads, depths, strict=True)
+        ]
+        replica = self._least_load.cheapest(candidates, costs)
+        return Choice(replica, "warm" if held.get(replica) == deepest else "overload")
+
+    def _ring_key(self, prompt: Prompt, known_tokens: int) -> int:
+        """The first fingerprint that nobody holds, unless later turns would change it."""
+        if prompt.opening and known_tokens + self._stride > prompt.opening_tokens:
+            return prompt.opening
+        last = len(prompt.chain) // WIDTH - 1
+        return fingerprint_at(prompt.chain, min(known_tokens // self._stride, last))
+
+    def _home_within(
+        self, slack: float, home: Replica, candidates: Sequence[Replica], loads: list[float]
+    ) -> Choice:
+        if loads[candidates.index(home)] <= min(loads) + max(0, slack):
+            return Choice(home, "ring")
+        return Choice(self._least_load.cheapest(candidates, loads), "least_load")
+
+
+def make_policy(name: PolicyName, tuning: Tuning, ring: Ring, stride: int) -> Policy:
+    match name:
+        case "warm":
+            return Warm(tuning, ring, stride)
+        case "prefix-hash":
+            return PrefixHash(tuning, ring, stride)
+        case "least-load":
+            return LeastLoad(tuning)
+        case "round-robin":
+            return RoundRobin()

@@ -1,0 +1,76 @@
+"""One prefix cache with an engine behind it, and the ledger of the load that it carries."""
+
+from typing import NamedTuple
+
+DEFAULT_CACHE_TOKENS = 262_144  # for a replica that does not report its cache size
+DEFAULT_PREFILL_TOKENS_PER_S = 20_000.0  # until a replica has shown its own
+
+
+class Load(NamedTuple):
+    requests: int = 0
+    prefill: int = 0  # uncached tokens sent and not yet computed
+    tokens: int = 0  # all tokens of the requests in flight
+
+
+NO_LOAD = Load()
+
+
+class Replica:
+    __slots__ = (
+        "_others",
+        "cache_tokens",
+        "engine_waiting",
+        "incarnation",
+        "max_prompt_tokens",
+        "name",
+        "prefill",
+        "prefill_rate",
+        "requests",
+        "share",
+        "tokens",
+        "weight",
+    )
+
+    def __init__(
+        self, name: str, cache_tokens: int = DEFAULT_CACHE_TOKENS, weight: float = 1.0
+    ) -> None:
+        self.name = name
+        self.incarnation = ""  # changes when the engine restarts; empty if it does not say
+        self.cache_tokens = cache_tokens
+        self.max_prompt_tokens: int | None = None
+        self.weight = weight
+        self.share = weight  # the weight, corrected for measured speed and a gradual start
+        self.prefill_rate = DEFAULT_PREFILL_TOKENS_PER_S
+        self.engine_waiting = 0  # requests in the engine's own queue, as far as we can tell
+        # Totals over this router, its peers and unknown senders.
+        self.requests = self.prefill = self.tokens = 0
+        self._others: dict[str, Load] = {}
+
+    def __repr__(self) -> str:
+        return f"Replica({self.name!r})"
+
+    def add(self, requests: int, prefill: int, tokens: int) -> None:
+        self.requests += requests
+        self.prefill += prefill
+        self.tokens += tokens
+
+    def set_other(self, sender: str, load: Load) -> None:
+        """Replaces the load that someone other than this router has put here."""
+        old = self._others.pop(sender, NO_LOAD)
+        if load.requests:
+            self._others[sender] = load
+        else:
+            load = NO_LOAD
+        self.add(load.requests - old.requests, load.prefill - old.prefill, load.tokens - old.tokens)
+
+    def other(self, sender: str) -> Load:
+        return self._others.get(sender, NO_LOAD)
+
+    @property
+    def own(self) -> Load:
+        requests, prefill, tokens = self.requests, self.prefill, self.tokens
+        for load in self._others.values():
+            requests -= load.requests
+            prefill -= load.prefill
+            tokens -= load.tokens
+        return Load(requests, prefill, tokens)

@@ -1,0 +1,91 @@
+"""Rewrites a tenant's body so that it can reach no cache but the tenant's own."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from router.prompt.body import BadBody, Body
+from router.prompt.inputs import Tick
+from router.tenancy.salt import derive_salt, media_id
+
+# Each body field that steers the engine or its caches, and the permission that frees it.
+_GUARDED_FIELDS = {
+    "kv_transfer_params": "kv_transfer_params",
+    "ec_transfer_params": "kv_transfer_params",
+    "kv_cache_report_mode": "kv_cache_report_mode",
+    "mm_payload": "mm_payload",
+    "priority": "priority",
+}
+_FIELDS_WITH_PARTS = ("messages", "input", "previous_input_messages", "query", "queries",
+                      "documents", "items", "text_1", "text_2", "data_1", "data_2")  # fmt: skip
+_KEYS_WITH_PARTS = ("content", "output")
+
+
+@dataclass(frozen=True, slots=True)
+class Space:
+    """The cache space that a caller's requests live in."""
+
+    secret: bytes
+    scope: str
+    name: str
+    epoch: int
+    user: str
+    allow: frozenset[str]
+
+    def __repr__(self) -> str:
+        return f"Space({self.scope}, {self.name!r})"
+
+
+def seal(body: Body, space: Space, tick: Tick, needs_user: bool = True) -> str:
+    """Sets the one salt, which is returned, and closes the side doors."""
+    client_salt = body.get("cache_salt", "")
+    if not isinstance(client_salt, str):
+        raise BadBody("`cache_salt` must be a string.")
+    user = ""
+    if space.scope == "user":
+        user = space.user or _user_in(body)
+        if not user and needs_user:
+            raise BadBody(
+                "This tenant has a cache for each user. Name the user in the X-Warmroute-User "
+                "header, or in `user`, `safety_identifier` or `metadata.user_id`."
+            )
+    if space.scope == "request":
+        salt = secrets.token_hex(32)
+    else:
+        salt = derive_salt(space.secret, space.scope, space.name, space.epoch, user, client_salt)
+    body.set("cache_salt", salt)
+
+    closed = [field for field, needs in _GUARDED_FIELDS.items() if needs not in space.allow]
+    for field in closed:
+        body.drop(field)
+    extra = body.get("vllm_xargs")
+    if isinstance(extra, dict):
+        body.set("vllm_xargs", {key: value for key, value in extra.items() if key not in closed})
+    for field in _FIELDS_WITH_PARTS:
+        if field in body and _namespace_media(value := body.get(field), salt, tick):
+            body.set(field, value)
+    return salt
+
+
+def _user_in(body: Body) -> str:
+    metadata = body.get("metadata")
+    from_metadata = metadata.get("user_id") if isinstance(metadata, dict) else None
+    names = (body.get("user"), body.get("safety_identifier"), from_metadata)
+    return next((name for name in names if name and isinstance(name, str)), "")
+
+
+def _namespace_media(value: Any, salt: str, tick: Tick) -> bool:
+    """vLLM's media caches have no salt and trust a part's `uuid`. Says if any was changed."""
+    changed = False
+    pending = [value]
+    while pending:
+        tick()
+        item = pending.pop()
+        if type(item) is list:
+            pending += item
+        elif type(item) is dict:
+            if item.get("uuid") is not None:
+                item["uuid"] = media_id(salt, str(item["uuid"]))
+                changed = True
+            pending += [item[k] for k in _KEYS_WITH_PARTS if type(item.get(k)) in (list, dict)]
+    return changed
