@@ -69,7 +69,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
             problem = "a tab; indent with spaces"
         raise ConfigError(f"{path}: line {line}: not valid YAML: {problem}") from None
     except (yaml.YAMLError, ValueError):
-        raise ConfigError(f"{path}: not valid YAML: it holds a character or date that YAML refuses") from None
+        raise ConfigError(
+            f"{path}: not valid YAML: it holds a character or date that YAML refuses"
+        ) from None
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path}: the top level must be `setting: value` lines")
     return data or {}
@@ -100,7 +102,9 @@ def validate(model: type[_Model], data: Any, sources: Mapping[_Path, str]) -> _M
         lines = []
         for problem in error.errors(include_input=False):
             path = problem["loc"]
-            source = next(sources[path[:n]] for n in range(len(path), -1, -1) if path[:n] in sources)
+            source = next(
+                sources[path[:n]] for n in range(len(path), -1, -1) if path[:n] in sources
+            )
             field = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in path).lstrip(".")
             for line in _advice(model, problem).splitlines():
                 lines.append(f"{source}: {field}: {line}" if field else f"{source}: {line}")

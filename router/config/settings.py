@@ -104,7 +104,7 @@ class HealthSettings(Section):
     eject_after_failures: PositiveInt = EjectionRules.after_failures
     first_ejection_s: PositiveFloat = EjectionRules.first_s
     longest_ejection_s: PositiveFloat = EjectionRules.longest_s
-    stalled_after_s: PositiveFloat = 60.0
+    stalled_after_s: PositiveFloat = 30.0
 
     def ejection(self) -> EjectionRules:
         return EjectionRules(
@@ -192,6 +192,8 @@ class Settings(Section):
     @model_validator(mode="before")
     @classmethod
     def _blank_means_default(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
         kept = {key: value for key, value in data.items() if value is not None}
         return {"tenants": [], **kept} if "tenants" in data else kept
 

@@ -24,7 +24,7 @@ Name = Annotated[str, Field(min_length=1, max_length=128)]
 
 class KeySettings(Section):
     key: SecretStr | None = None
-    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$", repr=False)] | None = None
+    sha256: str | None = Field(None, pattern="^[0-9a-fA-F]{64}$", repr=False)
     file: Path | None = None
     env: str | None = None
     user: Name | None = None

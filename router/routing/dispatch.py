@@ -52,7 +52,10 @@ class Dispatcher:
         """Places the job whatever the load. A retry comes straight here."""
         tokens = job.prompt.tokens
         fitting = [r for r in candidates if tokens <= (r.max_prompt_tokens or tokens)]
-        return self.book(job, *self.placer.choose(job.prompt, fitting or candidates), now)
+        choice, held = self.placer.choose(job.prompt, fitting or candidates)
+        return self.book(
+            job, Choice(choice.replica, "pinned") if job.is_pinned else choice, held, now
+        )
 
     def book(self, job: Job, choice: Choice, held: int, now: float) -> Lease:
         lease = self.placer.book(job.prompt, choice, held, indexed=job.indexed)
@@ -69,6 +72,10 @@ class Dispatcher:
         queue.mark_late(now - self._limits.late_after_s)
         while queue and self._release_one(now):
             pass
+
+    def refuse_all(self, refusal: Refusal) -> None:
+        while self.queue:
+            self._refuse(self.queue.oldest(), refusal)
 
     def _release_one(self, now: float) -> bool:
         for pool, jobs in self.queue.lanes():

@@ -1,7 +1,7 @@
 """Chooses a replica and books the request on it in one step. A lease owns the release."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Protocol
 
@@ -49,11 +49,13 @@ class Lease:
         if self.prefill:
             self._placer.change_load(self.replica, 0, -self.prefill, 0)
             self.prefill = 0
+            self._placer.on_room()
 
     def close(self, *, arrived: bool = True, output_tokens: int = 0) -> None:
         if self.is_open:
             self.is_open = False
             self._placer.release(self, arrived, output_tokens)
+            self._placer.on_room()
 
 
 class Placer:
@@ -62,6 +64,7 @@ class Placer:
         self.occupancy = Occupancy(stride)
         self.policy: Policy = make_policy(policy, tuning, self.ring, stride)
         self.listener: Listener | None = None
+        self.on_room: Callable[[], None] = lambda: None  # called when some load has been released
         self.replicas: dict[str, Replica] = {}
         self._estimates: list[tuple[float, int, Lease]] = []
         self._order = count()

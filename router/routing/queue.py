@@ -10,7 +10,7 @@ from router.prompt.chain import Prompt
 from router.routing.placement import Lease
 from router.routing.replica import Replica
 
-Refusal = Literal["queue_full", "queue_timeout", "no_replica"]
+Refusal = Literal["queue_full", "queue_timeout", "no_replica", "shutting_down"]
 
 # A late request goes ahead of fresh ones on one turn in this many, so that none starves.
 _LATE_TURN = 20
@@ -38,6 +38,7 @@ class Job:
     share: Share = field(default_factory=Share)
     indexed: bool = True
     shows_first_token: bool = True
+    is_pinned: bool = False  # it refers to a response that one replica has stored
     # Set for a job that has to wait.
     deliver: Callable[[Lease | Refusal], None] | None = None
     arrived_at: float = 0.0

@@ -22,7 +22,7 @@ class Tenants:
         self.problem = ""
         self._loaded = self._contents()
 
-    async def watch(self) -> None:
+    async def run(self) -> None:
         # Contents are compared, since Kubernetes swaps a mounted file by renaming a link.
         seen = self._loaded
         while True:

@@ -1,0 +1,278 @@
+"""The one place where the parts are wired together, started and stopped."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from typing import TYPE_CHECKING, Any
+
+import aiohttp
+from aiohttp import web
+
+from router.config.base import ConfigError
+from router.config.settings import Settings
+from router.fleet.canary import Canary
+from router.fleet.dns import follow_dns
+from router.fleet.fleet import Fleet
+from router.fleet.kubernetes import ServiceWatch
+from router.fleet.monitor import Monitor
+from router.fleet.server import Endpoint, Server, endpoint_name
+from router.fleet.tokenizer_loader import TokenizerLoader
+from router.gateway import fleet_view
+from router.gateway.admin import admin_app
+from router.gateway.admission import Admission
+from router.gateway.forwarding import Forwarder
+from router.gateway.offload import Offload
+from router.gateway.proxy import Proxy
+from router.gateway.relay import Relay
+from router.gateway.upload import Uploads
+from router.gateway.upstream import IDLE_S, Connections
+from router.gateway.watchdog import Watchdog
+from router.hints.sharing import Sharing
+from router.prompt.encoder import Encoders
+from router.routing.dispatch import Dispatcher
+from router.routing.placement import Placer
+from router.telemetry.metrics import Metrics
+from router.telemetry.recorder import TraceRecorder
+from router.telemetry.reporter import Reporter
+from router.tenancy.reloading import Tenants
+
+if TYPE_CHECKING:
+    from router.telemetry.tracing import Tracing
+
+log = logging.getLogger(__name__)
+
+KUBERNETES_SHUTDOWN_DELAY_S = 5.0  # for every node to stop sending new connections here
+
+_KEEP_ALIVE_S = 650.0  # longer than the usual balancers' in front, so that they close first
+_BACKLOG = 4096
+
+
+class Router:
+    def __init__(self, settings: Settings, tenants: Tenants | None, env: Mapping[str, str]) -> None:
+        self.settings = settings
+        self.tenants = tenants
+        key = settings.upstream_api_key
+        self._key = key.get_secret_value() if key else ""
+        in_pod = "KUBERNETES_SERVICE_HOST" in env
+        delay = settings.shutdown.delay_s
+        self._delay_s = KUBERNETES_SHUTDOWN_DELAY_S * in_pod if delay is None else delay
+
+        self.metrics = Metrics()
+        self.reporter = Reporter(self.metrics)
+        self.placer = Placer(settings.policy, settings.routing.tuning())
+        self.dispatcher = Dispatcher(self.placer, settings.queue.limits())
+        self.fleet = Fleet(settings, self.placer, time.monotonic)
+        encoders = Encoders()
+        self.tokenizers = TokenizerLoader(settings, self.fleet, encoders)
+        self.sharing = Sharing(settings, self.fleet, self.metrics) if settings.redis else None
+        self.watches = [
+            ServiceWatch(service, settings.kubernetes, env, self.fleet)
+            for service in settings.kubernetes.services
+        ]
+        self.connections = Connections(settings.timeouts.connect_s)
+        relay = Relay(settings.decision_headers, self._key.encode())
+        self.forwarder = Forwarder(
+            self.fleet, self.dispatcher, self.connections, relay, self.metrics, settings.retries
+        )
+        self.proxy = Proxy(
+            fleet=self.fleet,
+            tenants=tenants,
+            uploads=Uploads(settings.limits, settings.timeouts.upload_s),
+            offload=Offload(encoders, settings.routing.window_tokens),
+            admission=Admission(self.dispatcher),
+            forwarder=self.forwarder,
+            reporter=self.reporter,
+            router_key=self._key.encode(),
+            tracing=_tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None,
+            recorder=TraceRecorder(settings.record_trace) if settings.record_trace else None,
+        )
+        self._export_gauges()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._patient_until = math.inf
+        self.fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.port = self.admin_port = 0
+
+    def why_unready(self) -> str:
+        if self.proxy.draining:
+            return "shutting down"
+        servers = self.fleet.servers.values()
+        live = [server for server in servers if server.state in ("up", "ejected")]
+        if not live:
+            return "no replica is up"
+        if self.tenants and not any(server.canary_has_run for server in live):
+            return "checking that the replicas honour the salt"
+        now = time.monotonic()
+        self._patient_until = min(self._patient_until, now + self.settings.timeouts.startup_s)
+        if now < self._patient_until:
+            if any(s.health == "unknown" or self._awaits_canary(s) for s in servers):
+                return "checking the replicas"
+            if not self.tokenizers.has_tried_all:
+                return "loading a tokenizer"
+            if self.sharing and self.sharing.is_up is not False and not self.sharing.has_loaded:
+                return "loading hints from Redis"
+        self._patient_until = 0.0
+        return ""
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        settings = self.settings
+        async with contextlib.AsyncExitStack() as stack:
+            http = await stack.enter_async_context(
+                aiohttp.ClientSession(
+                    connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S),
+                    headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+                    cookie_jar=aiohttp.DummyCookieJar(),
+                )
+            )
+            stack.push_async_callback(self._stop_background_work)
+            admin = admin_app(self.why_unready, self._metrics_page, self._fleet_view)
+            admin_runner = web.AppRunner(admin, access_log=None, shutdown_timeout=0.1)
+            self.admin_port = await self._listen(stack, admin_runner, settings.admin_port)
+            api = web.Server(
+                self.proxy,
+                handler_cancellation=True,
+                access_log=None,
+                keepalive_timeout=_KEEP_ALIVE_S,
+                max_line_size=settings.limits.header_bytes,
+                max_field_size=settings.limits.header_bytes,
+            )
+            api_runner = web.ServerRunner(api, shutdown_timeout=0.5)
+            self.port = await self._listen(stack, api_runner, settings.port)
+            self._api_runner = api_runner
+            self._start_background_work(http)
+            log.info(
+                "serving on %s:%d, admin on port %d", settings.host, self.port, self.admin_port
+            )
+            if not self.tenants:
+                log.warning(
+                    "no tenants are configured, so callers are NOT isolated from each other: "
+                    "credentials and cache_salt pass through as they are sent"
+                )
+            yield
+
+    async def drain(self) -> None:
+        """Goes unready, keeps accepting for the delay, then lets requests finish."""
+        self.proxy.draining = True
+        await asyncio.sleep(self._delay_s)
+        for site in self._api_runner.sites:
+            await site.stop()
+        deadline = time.monotonic() + self.settings.shutdown.deadline_s
+        while self.proxy.in_flight.total() and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        self.dispatcher.refuse_all("shutting_down")
+        for exchange in self.forwarder.exchanges:
+            exchange.abort("shutdown")
+        if self.sharing:
+            await self.sharing.flush()
+
+    def _awaits_canary(self, server: Server) -> bool:
+        return bool(self.tenants) and server.state == "up" and not server.canary_has_run
+
+    async def _listen(self, stack: contextlib.AsyncExitStack, runner: Any, port: int) -> int:
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        host = self.settings.host
+        try:
+            await web.TCPSite(runner, None if host == "*" else host, port, backlog=_BACKLOG).start()
+        except OSError as error:
+            cause = error.strerror or error
+            raise ConfigError(
+                f"cannot listen on {host}:{port} ({cause}); change --host, --port or --admin-port"
+            ) from None
+        return int(runner.addresses[0][1])
+
+    def _start_background_work(self, http: aiohttp.ClientSession) -> None:
+        settings, fleet = self.settings, self.fleet
+
+        def watch(server: Server) -> None:
+            self._spawn(Monitor(server, fleet, http, settings.health).run())
+            if self.tenants:
+                self._spawn(Canary(server, fleet, http, settings.canary.trust_routes).run())
+
+        fleet.on_join = watch
+        listed = [
+            Endpoint(endpoint_name(r.url), r.url, weight=r.weight, cache_tokens=r.cache_tokens)
+            for r in settings.replicas
+        ]
+        fleet.set_endpoints("replicas", listed)
+        for url in settings.dns:
+            self._spawn(follow_dns(url, fleet))
+        watchdog = Watchdog(settings, fleet, self.forwarder.exchanges, self.connections)
+        for part in (self.tokenizers, watchdog, self.sharing, self.tenants, *self.watches):
+            if part:
+                self._spawn(part.run())
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """A fault in background work stops the router: limping on would hide it from probes."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and task.exception() and not self.fault.done():
+                log.error("background work failed", exc_info=task.exception())
+                self.fault.set_result(None)
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(ended)
+
+    async def _stop_background_work(self) -> None:
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=0.5)
+        self.connections.close_idle(math.inf)
+        await self.proxy.offload.close()
+        if self.proxy.recorder:
+            self.proxy.recorder.close()
+        if self.proxy.tracing:
+            await asyncio.to_thread(self.proxy.tracing.close)
+
+    def _metrics_page(self) -> bytes:
+        self.metrics.forget_replicas_except(self.placer.replicas)
+        return self.metrics.page()
+
+    def _fleet_view(self) -> dict[str, Any]:
+        redis = "off" if self.sharing is None else "up" if self.sharing.is_up else "away"
+        view = fleet_view.describe(self.fleet, self.dispatcher, self.reporter)
+        return {
+            "policy": self.settings.policy,
+            "unready": self.why_unready(),
+            "redis": redis,
+            **view,
+        }
+
+    def _export_gauges(self) -> None:
+        gauge, gauges, proxy = self.metrics.gauge, self.metrics.gauges, self.proxy
+        fleet_view.export_gauges(self.metrics, self.fleet, self.dispatcher)
+        gauge("requests_in_flight", "Requests inside this router.", proxy.in_flight.total)
+        gauge("buffered_bytes", "Request bodies held in memory.", lambda: proxy.uploads.buffered)
+        gauges(
+            "prediction_drift", "1 while predicted and actual reuse disagree.", ("model",),
+            lambda: [((model,), drifts) for model, drifts in self.reporter.drifting.items()],
+        )  # fmt: skip
+        gauges(
+            "discovery_up", "0 while a Service cannot be watched.", ("service",),
+            lambda: [((watch.name,), watch.is_connected) for watch in self.watches],
+        )  # fmt: skip
+        if tenants := self.tenants:
+            gauge("tenants_stale", "1 after a failed reload.", lambda: bool(tenants.problem))
+        if sharing := self.sharing:
+            gauge("redis_up", "1 while hints are shared.", lambda: bool(sharing.is_up))
+            gauge("redis_peers", "Other routers heard from.", lambda: len(sharing.peers))
+            gauge(
+                "redis_differing_peers",
+                "Those with another scheme.",
+                lambda: sharing.peers.differing,
+            )
+            gauge("redis_outbox_bytes", "Hints waiting to be sent.", lambda: sharing.outbox.bytes)
+
+
+def _tracing(endpoint: str) -> "Tracing":
+    try:
+        from router.telemetry.tracing import Tracing
+    except ImportError:
+        raise ConfigError("otlp_endpoint: install warmroute with its `otel` extra") from None
+    return Tracing(endpoint)

@@ -1,0 +1,118 @@
+"""`warmroute serve` and `warmroute check-config`."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import resource
+import signal
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import uvloop
+from typer import Option
+
+from router.app import Router
+from router.config.base import ConfigError
+from router.config.loading import load_settings
+from router.config.settings import Settings
+from router.startup import check_settings, load_tenants
+from router.telemetry.logs import configure_logging
+from router.tenancy.reloading import Tenants
+
+ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file of settings.")]
+
+
+def serve(
+    replica: Annotated[list[str] | None, Option(help="A vLLM server's URL. Repeat it.")] = None,
+    dns: Annotated[list[str] | None, Option(help="HOST:PORT, each address a replica.")] = None,
+    service: Annotated[list[str] | None, Option(help="A Kubernetes Service to follow.")] = None,
+    host: Annotated[str | None, Option(help="Binds both ports.", show_default="127.0.0.1")] = None,
+    port: Annotated[int | None, Option(help="The API's port.", show_default="8000")] = None,
+    admin_port: Annotated[int | None, Option(help="Probes, metrics.", show_default="9000")] = None,
+    redis: Annotated[str | None, Option(help="A Redis URL, to share hints through.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A folder or a Hugging Face name.")] = None,
+    chat_template: Annotated[Path | None, Option(help="The replicas' custom template.")] = None,
+    policy: Annotated[
+        str | None,
+        Option(help="warm, prefix-hash, least-load or round-robin.", show_default="warm"),
+    ] = None,
+    decision_headers: Annotated[
+        bool | None, Option(help="Add replica, reason and predicted cached tokens to replies.")
+    ] = None,
+    record_trace: Annotated[Path | None, Option(help="Append a trace for `simulate`.")] = None,
+    log_level: Annotated[str | None, Option(help="debug, info, warning or error.")] = None,
+    log_format: Annotated[str | None, Option(help="text or json.")] = None,
+    config: ConfigFile = None,
+) -> None:
+    """Route requests to the replicas that are warm for them."""
+    flags: dict[str, Any] = {
+        "replicas": replica or None,
+        "dns": dns or None,
+        "kubernetes.services": service or None,
+        "host": host,
+        "port": port,
+        "admin_port": admin_port,
+        "redis": redis,
+        "tokenizer": tokenizer,
+        "chat_template": chat_template,
+        "policy": policy,
+        "decision_headers": decision_headers,
+        "record_trace": record_trace,
+        "log_level": log_level,
+        "log_format": log_format,
+    }
+    settings = load_settings(config, flags, os.environ)
+    if not (settings.replicas or settings.dns or settings.kubernetes.services):
+        raise ConfigError("There is nothing to route to: give --replica, --dns or --service.")
+    check_settings(settings, config)
+    tenants = load_tenants(settings, config, flags, os.environ)
+    configure_logging(settings.log_level, settings.log_format)
+    # Each stream takes two sockets, and the usual soft limit is 1,024.
+    with contextlib.suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        wanted = 1 << 20 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    raise typer.Exit(uvloop.run(_serve(settings, tenants, os.environ)))
+
+
+async def _serve(settings: Settings, tenants: Tenants | None, env: Mapping[str, str]) -> int:
+    router, loop = Router(settings, tenants, env), asyncio.get_running_loop()
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, signals.put_nowait, None)
+    async with router.running():
+        # A full collection stalls every stream, so it skips start-up's objects and comes rarely.
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 100)
+        await _first_of(asyncio.create_task(signals.get()), router.fault)
+        # A second signal skips the drain.
+        await _first_of(asyncio.create_task(router.drain()), asyncio.create_task(signals.get()))
+    return 1 if router.fault.done() else 0
+
+
+async def _first_of(*awaited: "asyncio.Future[None]") -> None:
+    _, pending = await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+    for future in pending:
+        if isinstance(future, asyncio.Task):
+            future.cancel()
+
+
+def check_config(
+    file: Annotated[Path | None, typer.Argument(help="The file to check.")] = None,
+    config: ConfigFile = None,
+    show: Annotated[bool, Option(help="Print the settings in force, secrets hidden.")] = False,
+) -> None:
+    """Check a config file and the WARMROUTE_* variables, without starting anything."""
+    file = file or config
+    settings = load_settings(file, {}, os.environ)
+    check_settings(settings, file)
+    tenants = load_tenants(settings, file, {}, os.environ)
+    if show:
+        print(settings.model_dump_json(indent=2))
+        return
+    sources = len(settings.replicas) + len(settings.dns) + len(settings.kubernetes.services)
+    callers = f"{len(tenants.directory.tenants)} tenant(s)" if tenants else "callers not isolated"
+    print(f"OK: {sources} source(s) of replicas, policy {settings.policy}, {callers}")

@@ -1,0 +1,77 @@
+"""Reads the few series that we need from vLLM's 100 KB metrics page."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+MAX_RANKS = 1024
+
+_SERIES = re.compile(
+    r"\n(?:vllm:(num_requests_(?:running|waiting)|kv_cache_usage_perc|engine_sleep_state"
+    r"|cache_config_info|num_preemptions_total|prefix_cache_(?:hits|queries)_total"
+    r"|(?:prompt|generation)_tokens_total"
+    r"|request_(?:(?:prefill|queue|decode)_time_seconds|prefill_kv_computed_tokens)_(?:sum|count))"
+    r"|(process_start_time_seconds))(?:\{([^\n]*)\})? +(\S+)"
+)
+_LABEL = re.compile(r'(\w{1,64})="([^"\\]*(?:\\.[^"\\]*)*)"')
+
+
+@dataclass
+class EnginePage:
+    values: Counter[str] = field(default_factory=Counter)  # absent series read as 0
+    cache_tokens: int | None = None
+    block_tokens: int | None = None
+    caching: bool | None = None
+    asleep: bool = False
+
+
+@dataclass
+class MetricsPage:
+    started: str = ""  # the process's start time, if the page has one
+    model_name: str = ""
+    engines: dict[int, EnginePage] = field(default_factory=dict)  # by data-parallel rank
+
+    def total(self, series: str) -> float:
+        return sum(engine.values[series] for engine in self.engines.values())
+
+
+def parse_metrics(text: str) -> MetricsPage:
+    """Skips whatever it cannot read: a replica with odd metrics can still serve."""
+    page = MetricsPage()
+    for name, process_start, label_text, number in _SERIES.findall("\n" + text):
+        try:
+            value = float(number)
+        except ValueError:
+            continue
+        if not math.isfinite(value) or not 0 <= value < 1e18:
+            continue
+        if process_start:
+            page.started = f"{value:.2f}"
+            continue
+        labels = dict(_LABEL.findall(label_text))
+        rank = _whole(labels.get("engine", "0"))
+        if rank is None or rank >= MAX_RANKS:
+            continue
+        engine = page.engines.setdefault(rank, EnginePage())
+        page.model_name = labels.get("model_name", page.model_name)
+        if name == "cache_config_info":
+            _read_geometry(engine, labels)
+        elif name == "engine_sleep_state":
+            engine.asleep |= labels.get("sleep_state") == "awake" and not value
+        else:
+            engine.values[name] += value  # type: ignore[assignment]
+    return page
+
+
+def _read_geometry(engine: EnginePage, labels: dict[str, str]) -> None:
+    engine.caching = labels.get("enable_prefix_caching") != "False"
+    engine.block_tokens = _whole(labels.get("block_size", ""))
+    blocks = _whole(labels.get("num_gpu_blocks", ""))
+    engine.cache_tokens = _whole(labels.get("kv_cache_size_tokens", ""))
+    if engine.cache_tokens is None and blocks and engine.block_tokens:
+        engine.cache_tokens = blocks * engine.block_tokens
+
+
+def _whole(text: str) -> int | None:
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 13 else None

@@ -1,0 +1,96 @@
+"""Finds a model's tokenizer and chat templates, in a folder or on the Hugging Face Hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from router.config.loading import read_text
+from router.config.settings import ModelSettings
+from router.prompt.chain import STRIDE
+from router.prompt.encoder import TokenizerSpec
+
+# A replica that runs offline gives its path in the Hub's cache as the model's root.
+_HUB_CACHE_PATH = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]+)")
+_REPO_ID = re.compile(r"[\w.-]+(/[\w.-]+)?(@[\w./-]+)?")
+
+
+class TokenizerMissing(Exception):
+    pass
+
+
+def find_tokenizer(location: str, settings: ModelSettings) -> TokenizerSpec:
+    """Blocks on disk and network. `location` is a folder, or `repo` or `repo@revision`."""
+    files = _Files(location)
+    tokenizer = files.path("tokenizer.json")
+    if tokenizer is None:
+        raise TokenizerMissing(f"{location} has no tokenizer.json")
+    config = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
+    variables = {**_special_tokens(config), **settings.chat_template_kwargs}
+    if settings.chat_template:
+        templates = {"default": read_text(settings.chat_template)}
+    else:
+        templates = _templates(files, config)
+    rendering = json.dumps([templates, variables, STRIDE], sort_keys=True, default=str)
+    scheme = xxh3_64_hexdigest(tokenizer.read_bytes()) + xxh3_64_hexdigest(rendering.encode())
+    return TokenizerSpec(scheme, str(tokenizer), templates, variables)
+
+
+class _Files:
+    def __init__(self, location: str) -> None:
+        self._folder: Path | None = None
+        if (path := Path(location).expanduser()).exists():
+            self._folder = path if path.is_dir() else path.parent
+        elif cached := _HUB_CACHE_PATH.search(location):
+            self._repo, self._revision = cached[1].replace("--", "/"), cached[2]
+        elif _REPO_ID.fullmatch(location) and not location.startswith("."):
+            self._repo, _, self._revision = location.partition("@")
+        else:
+            raise TokenizerMissing(f"{location} is no folder here, and no Hugging Face name")
+
+    def path(self, name: str) -> Path | None:
+        if self._folder:
+            return self._folder / name if (self._folder / name).is_file() else None
+        # Imported late: it is slow to load, and a router with a local tokenizer never needs it.
+        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        disable_progress_bars()
+        try:
+            return Path(hf_hub_download(self._repo, name, revision=self._revision or None))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError:
+            # With the Hub out of reach, a file that is not cached may still exist there.
+            if constants.HF_HUB_OFFLINE or name != "tokenizer.json":
+                return None
+            raise TokenizerMissing(
+                f"{self._repo} is not cached, and the Hub cannot give it"
+            ) from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        path = self.path(name)
+        return dict(json.loads(read_text(path))) if path else {}
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    tokens = {}
+    for name, token in config.items():
+        text = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(text, str):
+            tokens[name] = text
+    return tokens
+
+
+def _templates(files: _Files, config: dict[str, Any]) -> dict[str, str]:
+    if path := files.path("chat_template.jinja"):
+        templates = {"default": read_text(path)}
+        if tool_use := files.path("additional_chat_templates/tool_use.jinja"):
+            templates["tool_use"] = read_text(tool_use)
+        return templates
+    found = config.get("chat_template") or files.json("chat_template.json").get("chat_template")
+    if isinstance(found, list):
+        return {t["name"]: t["template"] for t in found if t["name"] in ("default", "tool_use")}
+    return {"default": found} if found else {}

@@ -1,0 +1,127 @@
+"""One attempt on one replica: send the request, and read the reply until a retry is impossible."""
+
+import time
+from typing import Literal
+
+from aiohttp import ClientError, StreamReader
+from aiohttp.http import HttpProcessingError, RawResponseMessage
+from aiohttp.streams import EofStream
+
+from router.fleet.fleet import Seat
+from router.gateway.call import Call
+from router.gateway.upstream import Connection, Connections
+from router.routing.placement import Lease
+from router.tenancy import response_ids
+
+Cause = Literal["refused", "reset", "timeout", "frozen", "shutdown"]
+
+HELD_REPLY_BYTES = 1 << 20  # a plain reply up to this size is read whole, so a cut one is retried
+BROKEN = (ClientError, HttpProcessingError, EofStream, OSError)
+
+
+class AttemptFailed(Exception):
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+
+class Exchange:
+    __slots__ = ("_connection", "_connections", "aborted", "active_at", "call", "chunks", "first",
+                 "head", "is_stream", "lease", "payload", "seat", "seen_chunks")  # fmt: skip
+
+    head: RawResponseMessage
+    payload: StreamReader
+    first: bytes
+    is_stream: bool
+
+    def __init__(self, call: Call, lease: Lease, seat: Seat, connections: Connections) -> None:
+        self.call, self.lease, self.seat = call, lease, seat
+        self._connections = connections
+        self._connection: Connection | None = None
+        self.aborted: Cause | None = None
+        # The watchdog compares these, which costs less than a timer reset on every chunk.
+        self.chunks = self.seen_chunks = 0
+        self.active_at = time.monotonic()
+
+    async def start(self) -> None:
+        """Ends with the reply's head and first bytes in hand, and nothing sent to the client."""
+        server = self.seat.server
+        reused = self._connections.reuse(server)
+        # The replica may close an idle connection just as it is used, which is nobody's fault.
+        if reused is None or not await self._ask(reused):
+            if self.aborted:
+                raise AttemptFailed(self.aborted)
+            try:
+                fresh = await self._connections.open(server)
+            except OSError:
+                raise AttemptFailed("reset" if reused else "refused") from None
+            if self.aborted or not await self._ask(fresh):
+                fresh.abort()
+                raise AttemptFailed(self.aborted or "reset")
+        self.is_stream = self.head.headers.get("Content-Type", "").startswith("text/event-stream")
+        try:
+            self.first = await self._read_first()
+        except BROKEN:
+            raise AttemptFailed(self.aborted or "reset") from None
+        if self.aborted:
+            raise AttemptFailed(self.aborted)
+        self.chunks += 1
+
+    def abort(self, cause: Cause) -> None:
+        self.aborted = cause
+        if self._connection and self._connection.transport:
+            self._connection.transport.abort()
+
+    def close(self, now: float) -> None:
+        """A connection with a reply still on it is dropped, which makes vLLM stop generating."""
+        if connection := self._connection:
+            self._connection = None
+            if self.chunks and self.payload.at_eof():
+                self._connections.give_back(self.seat.server, connection, now)
+            else:
+                connection.abort()
+
+    async def _ask(self, connection: Connection) -> bool:
+        self._connection = connection
+        transport = connection.transport
+        if transport is None or transport.is_closing():
+            return False
+        transport.writelines(self._request())
+        try:
+            self.head, self.payload = await connection.read()
+            while self.head.code < 200:
+                self.head, self.payload = await connection.read()
+        except BROKEN:
+            connection.abort()
+            return False
+        return True
+
+    async def _read_first(self) -> bytes:
+        payload = self.payload
+        parts = [await payload.readany()]
+        size = len(parts[0])
+        while not (self.is_stream or payload.at_eof() or size > HELD_REPLY_BYTES):
+            parts.append(await payload.readany())
+            size += len(parts[-1])
+        return b"".join(parts)
+
+    def _request(self) -> list[bytes]:
+        call, (server, rank) = self.call, self.seat
+        body = call.upload.chunks
+        if call.intake.needs_id:
+            name = self.lease.replica.name
+            response_id = response_ids.mint(call.caller.secret, name, call.caller.owner)
+            body = [*body, b'"request_id":"%b"}' % response_id.encode()]
+        target = server.base_path + call.request.rel_url.raw_path_qs
+        head = (
+            f"{call.route.method} {target} HTTP/1.1\r\nHost: {server.authority}\r\n"
+            f"X-Request-Id: {call.record.request_id}\r\n"
+        )
+        if rank is not None:
+            head += f"X-data-parallel-rank: {rank}\r\n"
+        if call.route.method == "POST":
+            head += f"Content-Type: application/json\r\nContent-Length: {sum(map(len, body))}\r\n"
+        return [
+            b"".join([head.encode(errors="surrogateescape"), *call.header_lines, b"\r\n"]),
+            *body,
+        ]

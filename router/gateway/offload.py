@@ -1,0 +1,146 @@
+"""Runs intake on the event loop while it is quick, and in a helper process when it is not.
+
+A thread would not do: parsing holds the interpreter's lock from start to end.
+"""
+
+import asyncio
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import struct
+import sys
+import time
+from typing import Any
+
+from router.gateway.errors import ApiError
+from router.gateway.intake import Intake, Order, UnknownModel, take_in
+from router.gateway.upload import Upload
+from router.prompt.encoder import Encoders
+from router.prompt.fingerprint import Fingerprinter
+from router.prompt.inputs import OutOfTime, Tick
+
+INLINE_BYTES = 384 << 10
+INLINE_S = 0.008
+HELPER_RENDER_S = 5.0  # its first request also loads a tokenizer
+HELPER_ANSWER_S = 60.0
+
+_FRAME = struct.Struct("<QQ")  # bytes of pickle, then bytes of body
+_CHUNK_BYTES = 256 << 10
+
+
+def _allow(seconds: float) -> Tick:
+    deadline = time.perf_counter() + seconds
+
+    def tick() -> None:
+        if time.perf_counter() > deadline:
+            raise OutOfTime
+
+    return tick
+
+
+class Offload:
+    def __init__(self, encoders: Encoders, window_tokens: int) -> None:
+        self._fingerprint = Fingerprinter(encoders, window_tokens)
+        self._window_tokens = window_tokens
+        self._helper: asyncio.subprocess.Process | None = None
+        self._turn = asyncio.Lock()
+
+    def inline(self, upload: Upload, order: Order) -> Intake | None:
+        """None if the body is too large or too slow for the loop. Leaves the bytes to send on in
+        `upload`."""
+        if upload.size > INLINE_BYTES:
+            return None
+        try:
+            intake = take_in(b"".join(upload.chunks), order, self._fingerprint, _allow(INLINE_S))
+        except OutOfTime:
+            return None
+        if intake.body is not None:
+            upload.chunks[:], intake.body = [intake.body], None
+        return intake
+
+    async def in_helper(self, upload: Upload, order: Order) -> Intake:
+        # A hang-up must not cut an exchange short, or the next would read this one's answer.
+        answer, body = await asyncio.shield(self._ask(order, upload.chunks))
+        if isinstance(answer, Exception):
+            raise answer
+        assert isinstance(answer, Intake)
+        if body:
+            upload.chunks[:] = body
+        return answer
+
+    async def close(self) -> None:
+        if helper := self._helper:
+            self._helper = None
+            with contextlib.suppress(ProcessLookupError):
+                helper.kill()
+            await helper.wait()
+
+    async def _ask(self, order: Order, chunks: list[bytes]) -> tuple[Any, list[bytes]]:
+        async with self._turn:
+            for _ in range(2):
+                if not chunks:
+                    break  # the client has gone
+                try:
+                    async with asyncio.timeout(HELPER_ANSWER_S):
+                        return await self._exchange(order, list(chunks))
+                except (OSError, EOFError):
+                    await self.close()
+        return ApiError(503, "intake_failed", "The router could not read this large request."), []
+
+    async def _exchange(self, order: Order, chunks: list[bytes]) -> tuple[Any, list[bytes]]:
+        pipe = asyncio.subprocess.PIPE
+        self._helper = helper = self._helper or await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", __name__, str(self._window_tokens)),
+            stdin=pipe,
+            stdout=pipe,
+            limit=_CHUNK_BYTES,
+        )
+        assert helper.stdin and helper.stdout
+        if helper.stdin.is_closing():
+            raise EOFError
+        head = pickle.dumps(order)
+        helper.stdin.write(_FRAME.pack(len(head), sum(map(len, chunks))) + head)
+        for chunk in chunks:
+            helper.stdin.write(chunk)
+            await helper.stdin.drain()
+            await asyncio.sleep(0)
+        head_size, left = _FRAME.unpack(await helper.stdout.readexactly(_FRAME.size))
+        answer = pickle.loads(await helper.stdout.readexactly(head_size))
+        body = []
+        while left:
+            body.append(await helper.stdout.readexactly(min(left, _CHUNK_BYTES)))
+            left -= len(body[-1])
+        return answer, body
+
+
+def _serve_parent(window_tokens: int) -> None:
+    """Ends when the router closes the pipe, not on the signal that starts its drain."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.nice(5)
+    gc.disable()  # JSON has no cycles, and collecting would make a huge parse quadratic
+    fingerprint = Fingerprinter(Encoders(), window_tokens)
+    source, sink = sys.stdin.buffer, sys.stdout.buffer
+    while frame := source.read(_FRAME.size):
+        head_size, body_size = _FRAME.unpack(frame)
+        order: Order = pickle.loads(source.read(head_size))
+        answer: Intake | Exception
+        body = b""
+        try:
+            answer = take_in(
+                source.read(body_size), order, fingerprint, _allow(HELPER_RENDER_S), True
+            )
+            body, answer.body = answer.body or b"", None
+        except (ApiError, UnknownModel) as error:
+            answer = error
+        head = pickle.dumps(answer)
+        sink.writelines((_FRAME.pack(len(head), len(body)), head, body))
+        sink.flush()
+        del answer, body
+        gc.collect(1)
+
+
+if __name__ == "__main__":
+    _serve_parent(int(sys.argv[1]))

@@ -1,0 +1,112 @@
+"""Passes a replica's reply to the client, chunk by chunk, as fast as the client takes it."""
+
+import time
+from collections import deque
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from router.fleet.probes import read_usage
+from router.gateway.errors import ApiError
+from router.gateway.exchange import BROKEN, Exchange
+from router.gateway.headers import REQUEST_ID, reply_headers
+from router.gateway.redaction import withhold_echo
+
+_LAST_EVENTS = (b"[DONE]", b"message_stop", b"response.completed", b"response.incomplete",
+                b"response.failed")  # fmt: skip
+_CUTS = {
+    "reset": "The replica closed the connection before its answer was complete.",
+    "timeout": "The replica sent nothing for too long, so its answer is incomplete.",
+    "frozen": "The replica stopped responding before its answer was complete.",
+    "shutdown": "The router is shutting down, so this answer is incomplete.",
+}
+
+
+class Relay:
+    def __init__(self, decision_headers: bool, router_key: bytes) -> None:
+        self._decision_headers = decision_headers
+        self._router_key = router_key
+
+    def whole(self, exchange: Exchange) -> web.Response:
+        """For a reply that is already complete, and for any error."""
+        call, status, body = exchange.call, exchange.head.code, exchange.first
+        call.record.status = status
+        if status < 300:
+            _note_usage(exchange, body)
+        elif salt := call.intake.salt:
+            if status == 401:
+                raise ApiError(502, "upstream_key", "The replica refused the router's own key.")
+            if error := withhold_echo(status, body, salt, self._router_key):
+                raise error
+        headers = self._headers(exchange)
+        if status == 503:
+            headers.setdefault("Retry-After", "1")
+        return web.Response(status=status, headers=headers, body=body)
+
+    async def stream(self, exchange: Exchange) -> web.StreamResponse:
+        call, record, payload = exchange.call, exchange.call.record, exchange.payload
+        response = web.StreamResponse(status=exchange.head.code, headers=self._headers(exchange))
+        response.headers["X-Accel-Buffering"] = "no"
+        writer = await response.prepare(call.request)
+        assert writer
+        # The Responses API opens its stream before prefill; the others with the first token.
+        first_token_mark = b".delta" if call.route.api == "responses" else b""
+        waiting, salt = exchange.is_stream, call.intake.salt
+        chunk, exchange.first = exchange.first, b""
+        recent: deque[bytes] = deque(maxlen=3)  # enough to hold the usage
+        cut: ApiError | None = None
+        while chunk:
+            if salt and salt in chunk:
+                cut = withhold_echo(502, chunk, salt, b"")
+                break
+            await writer.write(chunk)
+            if waiting and first_token_mark in chunk:
+                waiting = False
+                record.first_token_s = time.monotonic() - record.started_at
+                exchange.lease.prefilled()
+            recent.append(chunk)
+            try:
+                chunk = await payload.readany()
+            except BROKEN:
+                exchange.aborted = exchange.aborted or "reset"
+                break
+            exchange.chunks += 1
+        ending = b"".join(recent)
+        if not exchange.aborted and _ends_early(exchange, ending):
+            exchange.aborted = "reset"
+        if exchange.aborted:
+            cut = ApiError(502, "stream_cut", _CUTS[exchange.aborted])
+        record.output = exchange.chunks
+        if cut is None:
+            record.status = exchange.head.code
+            _note_usage(exchange, ending)
+            return response
+        record.status, record.error = cut.status, cut.code
+        if exchange.is_stream:
+            gap = b"" if not ending or ending.endswith(b"\n\n") else b"\n\n"
+            await writer.write(gap + cut.event(call.route.api))
+        elif call.request.transport:
+            call.request.transport.abort()  # JSON has no way to say so
+        return response
+
+    def _headers(self, exchange: Exchange) -> CIMultiDict[str]:
+        headers, record = reply_headers(exchange.head.headers), exchange.call.record
+        headers[REQUEST_ID] = record.request_id
+        if self._decision_headers:
+            headers["X-Warmroute-Replica"] = record.replica
+            headers["X-Warmroute-Reason"] = record.reason
+            headers["X-Warmroute-Predicted-Cached-Tokens"] = str(record.predicted)
+        return headers
+
+
+def _ends_early(exchange: Exchange, ending: bytes) -> bool:
+    """With neither a length nor chunking, only its last event shows that a stream is whole."""
+    head = exchange.head
+    framed = head.chunked or "Content-Length" in head.headers
+    return exchange.is_stream and not framed and not any(last in ending for last in _LAST_EVENTS)
+
+
+def _note_usage(exchange: Exchange, ending: bytes) -> None:
+    if usage := read_usage(ending):
+        record = exchange.call.record
+        record.reported_tokens, record.cached, record.output = usage

@@ -1,0 +1,63 @@
+"""Checks on settings that need more than their schema, for `serve` and `check-config`."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from router.config.base import ConfigError
+from router.config.loading import load_settings, read_text
+from router.config.settings import ModelSettings, Settings
+from router.fleet.probes import PROBES
+from router.hints.client import Address
+from router.prompt.template import ChatTemplate
+from router.tenancy.directory import Directory
+from router.tenancy.reloading import Tenants
+
+
+def check_settings(settings: Settings, file: Path | None) -> None:
+    problems = []
+    models = {"": ModelSettings(tokenizer=settings.tokenizer, chat_template=settings.chat_template)}
+    models |= {f"models.{name}.": model for name, model in settings.models.items()}
+    for prefix, model in models.items():
+        location = model.tokenizer or ""
+        if location.startswith(("/", ".", "~")) and not Path(location).expanduser().exists():
+            problems.append(f"{prefix}tokenizer: {location} does not exist; correct the path")
+        try:
+            if model.chat_template:
+                ChatTemplate(read_text(model.chat_template), {}, datetime.now)
+        except ConfigError as error:
+            problems.append(f"{prefix}chat_template: {error}")
+        except jinja2.TemplateSyntaxError as error:
+            problems.append(f"{prefix}chat_template: line {error.lineno}: {error.message}")
+    problems += [
+        f"canary.trust_routes: {route} is not checked; use one of {', '.join(PROBES)}"
+        for route in settings.canary.trust_routes
+        if route not in PROBES
+    ]
+    problems += [
+        f"redis_tls.{name}: {path} does not exist; correct the path"
+        for name, path in settings.redis_tls
+        if path and not path.exists()
+    ]
+    try:
+        if settings.redis:
+            Address(settings)
+    except ConfigError as error:
+        problems.append(str(error))
+    if problems:
+        raise ConfigError("\n".join(f"{file or 'settings'}: {problem}" for problem in problems))
+
+
+def load_tenants(
+    settings: Settings, file: Path | None, flags: Mapping[str, Any], env: Mapping[str, str]
+) -> Tenants | None:
+    def load() -> Directory:
+        current = load_settings(file, flags, env) if file else settings
+        if not current.has_tenants:
+            raise ConfigError(f"{file}: tenants: they are gone; only a restart turns isolation off")
+        return Directory(current, str(file or "settings"), env)
+
+    return Tenants(load, file) if settings.has_tenants else None

@@ -1,0 +1,129 @@
+"""Every metric of the router. Label values come from the fleet and the config, never a caller."""
+
+from collections.abc import Callable, Container, Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from router.prompt.chain import STRIDE
+from router.telemetry.record import Record
+from router.telemetry.series import PREFIX, Counter, Histogram, Labels
+
+MAX_TENANT_LABELS = 200
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
+_FAST_SECONDS = (5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.5, 2)
+
+Reading = Callable[[], Iterable[tuple[Labels, float]]]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        who = ("model", "tenant")
+        self.requests = Counter(
+            "requests", "Requests answered.", "route", "replica", "status", "reason"
+        )
+        self.errors = Counter("errors", "Errors that the router itself gave.", "code")
+        self.retries = Counter("retries", "Attempts that failed and were tried elsewhere.", "cause")
+        self.fallbacks = Counter(
+            "fingerprint_fallbacks", "Requests not fingerprinted by tokens.", "model", "cause"
+        )
+        self.tenant_requests = Counter(
+            "tenant_requests", "Requests per tenant.", "tenant", "status"
+        )
+        self.prompt_tokens = Counter("prompt_tokens", "Prompt tokens of served requests.", *who)
+        self.output_tokens = Counter(
+            "output_tokens", "Output tokens, or chunks if unreported.", *who
+        )
+        self.predicted_tokens = Counter(
+            "predicted_cached_tokens", "Prompt tokens predicted to be cached.", *who
+        )
+        self.checked_tokens = Counter(
+            "checked_tokens",
+            "For replies that report cached tokens: prompt, predicted and actual tokens.",
+            *(*who, "kind"),
+        )
+        self.checked_requests = Counter(
+            "checked_requests",
+            "For those replies: all, predicted_hit, actual_hit, within_stride and miscounted.",
+            *(*who, "kind"),
+        )
+        self.hints = Counter("hints", "Redis entries sent, received, skipped and dropped.", "kind")
+        self.first_token = Histogram(
+            "first_token_seconds", "Time to a stream's first output token.", _SECONDS, *who
+        )
+        self.routing = Histogram(
+            "routing_seconds", "Time to parse, fingerprint and choose.", _FAST_SECONDS
+        )
+        self.queue_wait = Histogram("queue_wait_seconds", "Time held in the queue.", _SECONDS)
+        self.hint_lag = Histogram(
+            "hint_lag_seconds", "From a peer's decision to its hint's arrival here.", _SECONDS
+        )
+        self._series = [s for s in vars(self).values() if isinstance(s, Counter | Histogram)]
+        self._gauges: list[tuple[str, str, Labels, Reading]] = []
+        self._tenants: set[str] = set()
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(namespace=PREFIX.rstrip("_"), registry=self._registry)
+
+    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        self.gauges(name, meaning, (), lambda: [((), read())])
+
+    def gauges(self, name: str, meaning: str, labels: Labels, read: Reading) -> None:
+        self._gauges.append((name, meaning, labels, read))
+
+    def observe(self, record: Record) -> None:
+        status, tenant = str(record.status), record.tenant
+        self.requests[record.route, record.replica, status, record.reason] += 1
+        if record.error:
+            self.errors[record.error,] += 1
+        if tenant:
+            tenant = self._bounded(tenant)
+            self.tenant_requests[tenant, status] += 1
+        if record.routing_s is not None:
+            self.routing.observe(record.routing_s)
+        if record.queue_s is not None:
+            self.queue_wait.observe(record.queue_s)
+        if record.status != 200 or not record.tokens:
+            return
+        who = (record.model, tenant)
+        if record.first_token_s is not None:
+            self.first_token.observe(record.first_token_s, who)
+        self.prompt_tokens[who] += record.reported_tokens or record.tokens
+        self.predicted_tokens[who] += record.predicted
+        self.output_tokens[who] += record.output
+        if record.cached is not None and record.reported_tokens:
+            self._check(record, record.model, tenant, record.reported_tokens, record.cached)
+
+    def _check(self, record: Record, model: str, tenant: str, prompt: int, cached: int) -> None:
+        tokens, requests = self.checked_tokens, self.checked_requests
+        tokens[model, tenant, "prompt"] += prompt
+        tokens[model, tenant, "predicted"] += record.predicted
+        tokens[model, tenant, "actual"] += cached
+        requests[model, tenant, "all"] += 1
+        requests[model, tenant, "predicted_hit"] += record.predicted > 0
+        requests[model, tenant, "actual_hit"] += cached > 0
+        requests[model, tenant, "within_stride"] += abs(record.predicted - cached) <= STRIDE
+        requests[model, tenant, "miscounted"] += record.exact and record.tokens != prompt
+
+    def forget_replicas_except(self, current: Container[str]) -> None:
+        """Pods come and go, and their series must not pile up."""
+        for labels in [k for k in self.requests if k[1] and k[1] not in current]:
+            del self.requests[labels]
+
+    def collect(self) -> Iterator[Metric]:
+        for series in self._series:
+            yield series.family()
+        for name, meaning, labels, read in self._gauges:
+            family = GaugeMetricFamily(PREFIX + name, meaning, labels=labels)
+            for values, number in read():
+                family.add_metric(values, number)
+            yield family
+
+    def page(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _bounded(self, tenant: str) -> str:
+        if len(self._tenants) < MAX_TENANT_LABELS:
+            self._tenants.add(tenant)
+        return tenant if tenant in self._tenants else "other"

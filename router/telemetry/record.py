@@ -1,0 +1,29 @@
+"""What is known of one request. It holds no prompt, key or salt, so any of it may be shown."""
+
+from dataclasses import dataclass
+
+CLIENT_GONE = 499
+
+
+@dataclass(slots=True)
+class Record:
+    request_id: str
+    started_at: float
+    route: str = "other"
+    status: int = CLIENT_GONE
+    error: str = ""
+    tenant: str = ""
+    model: str = ""
+    replica: str = ""
+    reason: str = ""
+    attempts: int = 0
+    routing_s: float | None = None
+    queue_s: float | None = None
+    first_token_s: float | None = None
+    total_s: float = 0.0
+    tokens: int = 0  # the router's own count
+    exact: bool = False
+    predicted: int = 0
+    reported_tokens: int | None = None
+    cached: int | None = None
+    output: int = 0

@@ -1,0 +1,62 @@
+"""Records traffic as a Mooncake-format trace: times, lengths and remapped ids, and no text."""
+
+import hashlib
+import json
+import logging
+import secrets
+import time
+from pathlib import Path
+
+from router.config.base import ConfigError
+from router.prompt.chain import STRIDE, WIDTH
+from router.telemetry.record import Record
+
+log = logging.getLogger(__name__)
+
+TRACE_BLOCK_TOKENS = 512
+MAX_TRACE_BYTES = 1 << 30
+
+_STEP = TRACE_BLOCK_TOKENS // STRIDE * WIDTH
+
+
+class TraceRecorder:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._file = path.open("a")
+        except OSError as error:
+            raise ConfigError(f"record_trace: cannot write {path}: {error.strerror}") from None
+        # The key dies with the process, so nobody can test a guessed prompt against the ids.
+        self._key = secrets.token_bytes(16)
+        self._epoch = time.time() - time.monotonic()
+        self._room = MAX_TRACE_BYTES - self._file.tell()
+
+    def write(self, record: Record, chain: bytes) -> None:
+        if self._file.closed or record.status != 200 or not record.tokens:
+            return
+        tokens = record.reported_tokens or record.tokens
+        ends = range(_STEP, len(chain) + 1, _STEP)
+        ids = [self._remap(chain[end - WIDTH : end]) for end in ends]
+        blocks = -(-tokens // TRACE_BLOCK_TOKENS)
+        ids += [secrets.randbits(48) for _ in range(blocks - len(ids))]
+        row = {
+            "timestamp": round((self._epoch + record.started_at) * 1000),
+            "input_length": tokens,
+            "output_length": record.output,
+            "hash_ids": ids[:blocks],
+        }
+        try:
+            self._room -= self._file.write(json.dumps(row) + "\n")
+        except OSError:
+            self._room = 0
+        if self._room <= 0:
+            log.warning("the trace is no longer recorded: it has reached 1 GiB or filled its disk")
+            self.close()
+
+    def close(self) -> None:
+        try:
+            self._file.close()
+        except OSError as error:
+            log.warning("the end of the trace was not written: %s", error.strerror)
+
+    def _remap(self, fingerprint: bytes) -> int:
+        return int.from_bytes(hashlib.blake2b(fingerprint, key=self._key, digest_size=6).digest())
