@@ -1,0 +1,80 @@
+"""Collects this router's changes into batches. It never waits, and never grows past a bound."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+
+from router.hints.format import RECORDED, TAKEN_BACK, VERSION, VOIDED, Batch, Hint
+from router.routing.replica import Replica
+from router.telemetry.series import Counter
+
+MAX_BYTES = 8 << 20
+_BATCH_BYTES = 128 << 10
+_HINT_OVERHEAD_BYTES = 150
+
+
+class Outbox:
+    def __init__(self, counter: Counter) -> None:
+        self.router = secrets.token_hex(8)
+        self.has_news = asyncio.Event()
+        self.changed_caches: set[Replica] = set()
+        self.bytes = 0
+        self._counter = counter
+        self._hints: deque[Hint] = deque()
+        self._loads: set[Replica] = set()
+        self._since = 0.0
+        self._sequence = 0
+
+    def recorded(self, replica: Replica, chain: bytes, unnamed_tokens: int) -> None:
+        self._add(replica, Hint(RECORDED, replica.name, replica.incarnation, chain, unnamed_tokens))
+
+    def taken_back(self, replica: Replica, chain: bytes) -> None:
+        self._add(replica, Hint(TAKEN_BACK, replica.name, replica.incarnation, chain))
+
+    def voided(self, replica: Replica) -> None:
+        self._add(replica, Hint(VOIDED, replica.name, replica.incarnation))
+
+    def load_changed(self, replica: Replica) -> None:
+        self._loads.add(replica)
+        self.has_news.set()
+
+    def forget_except(self, replicas: set[Replica]) -> None:
+        self._loads &= replicas
+        self.changed_caches &= replicas
+
+    def take(self) -> Batch:
+        self._sequence += 1
+        batch = Batch(VERSION, self.router, self._sequence, self._since or time.time())
+        floor = self.bytes - _BATCH_BYTES
+        while self._hints and self.bytes > floor:
+            batch.hints.append(self._pop())
+        batch.loads = {replica.name: replica.own for replica in self._loads}
+        self._loads.clear()
+        if not self._hints:
+            self._since = 0.0
+            self.has_news.clear()
+        return batch
+
+    def put_back(self, batch: Batch) -> None:
+        self._hints.extendleft(reversed(batch.hints))
+        self.bytes += sum(map(_size, batch.hints))
+
+    def _add(self, replica: Replica, hint: Hint) -> None:
+        self._hints.append(hint)
+        self.bytes += _size(hint)
+        self._since = self._since or time.time()
+        self.changed_caches.add(replica)
+        while self.bytes > MAX_BYTES:
+            self._pop()
+            self._counter["dropped",] += 1
+        self.has_news.set()
+
+    def _pop(self) -> Hint:
+        hint = self._hints.popleft()
+        self.bytes -= _size(hint)
+        return hint
+
+
+def _size(hint: Hint) -> int:
+    return len(hint.chain) + _HINT_OVERHEAD_BYTES
