@@ -1,0 +1,1 @@
+"""Open-loop measurement of any compatible endpoint, and comparison of the runs."""

@@ -1,0 +1,107 @@
+"""Runs the simulated engine on the real clock, and keeps vLLM's metrics for it."""
+
+import asyncio
+import json
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+
+from router.lab.engine import Engine, EngineSpec, Request
+
+
+@dataclass
+class _Progress:
+    queued_at: float
+    admitted_at: float = 0.0
+    first_token_at: float = 0.0
+    tokens: int = 0
+    moved: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class LiveEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self.engine = Engine(spec)
+        self.asleep = False
+        self._counters: defaultdict[str, float] = defaultdict(float)
+        self._has_work = asyncio.Event()
+
+    async def generate(self, request: Request) -> AsyncGenerator[int]:
+        """Yields the number of tokens so far, whenever it grows."""
+        progress = request.owner = _Progress(time.monotonic())
+        self.engine.add(request)
+        self._has_work.set()
+        seen = 0
+        try:
+            while seen < request.output_tokens:
+                await progress.moved.wait()
+                progress.moved.clear()
+                yield (seen := progress.tokens)
+        finally:
+            self.engine.abort(request)
+
+    async def run(self) -> None:
+        engine, counters = self.engine, self._counters
+        due = 0.0
+        while True:
+            if self.asleep or not engine.has_work:
+                self._has_work.clear()
+                await self._has_work.wait()
+                due = time.monotonic()
+                continue
+            step = engine.begin_step()
+            for request in step.admitted:
+                request.owner.admitted_at = time.monotonic()
+                counters["prefix_cache_queries_total"] += request.prompt_tokens
+                counters["prefix_cache_hits_total"] += request.cached
+            # A sleep that overran is made up for, so that a busy machine keeps the engine's speed.
+            due = max(due, time.monotonic() - 0.05) + step.seconds
+            await asyncio.sleep(max(0.0, due - time.monotonic()))
+            for request in step.prefilled:
+                request.owner.first_token_at = time.monotonic()
+                counters["prompt_tokens_total"] += request.prompt_tokens
+            counters["generation_tokens_total"] += len(engine.decoding)
+            for request in engine.decoding:
+                request.owner.tokens += 1
+                request.owner.moved.set()
+            for request in engine.end_step():
+                self._count_finished(request, request.owner)
+
+    def metrics(self, rank: int, model: str) -> list[str]:
+        engine, spec = self.engine, self.engine.spec
+        labels = f'engine="{rank}",model_name={json.dumps(model)}'
+        values = {
+            "num_requests_running": engine.running,
+            "num_requests_waiting": len(engine.waiting),
+            "kv_cache_usage_perc": engine.cache.in_use / engine.cache.capacity,
+            **dict.fromkeys(_COUNTERS, 0.0),
+            **self._counters,
+        }
+        return [
+            *(f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()),
+            f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {float(not self.asleep)}',
+            f'vllm:cache_config_info{{block_size="{spec.block_tokens}",engine="{rank}",'
+            f'enable_prefix_caching="{spec.caching}",kv_cache_size_tokens="{spec.cache_tokens}",'
+            f'num_gpu_blocks="{spec.cache_tokens // spec.block_tokens}"}} 1.0',
+        ]
+
+    def _count_finished(self, request: Request, progress: _Progress) -> None:
+        self._counters["request_success_total"] += 1
+        for histogram, value in {
+            "queue_time_seconds": progress.admitted_at - progress.queued_at,
+            "prefill_time_seconds": progress.first_token_at - progress.admitted_at,
+            "decode_time_seconds": time.monotonic() - progress.first_token_at,
+            "prefill_kv_computed_tokens": request.prompt_tokens - request.cached,
+        }.items():
+            self._counters[f"request_{histogram}_sum"] += value
+            self._counters[f"request_{histogram}_count"] += 1
+
+
+_COUNTERS = (
+    "prefix_cache_queries_total",
+    "prefix_cache_hits_total",
+    "prompt_tokens_total",
+    "generation_tokens_total",
+    "num_preemptions_total",
+    "request_success_total",
+)

@@ -1,0 +1,175 @@
+"""A simulated vLLM server: the four generation APIs, salts, usage and metrics, and no model."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from aiohttp import web
+from xxhash import xxh3_64_intdigest
+
+from router.gateway.errors import ApiError
+from router.gateway.routes import ROUTES
+from router.lab.engine import EngineSpec, Request
+from router.lab.live_engine import LiveEngine
+from router.lab.replies import REPLIES, ChatReply
+from router.lab.words import ANSWER_WORDS
+from router.prompt.body import Body
+from router.prompt.chain import TOKEN_BYTES, digest, pack
+from router.prompt.encoder import Encoder
+from router.prompt.inputs import Input, unlimited
+
+MODEL = "simulated"
+DEFAULT_OUTPUT_TOKENS = 16
+
+
+def block_ids(root: int, token_ids: Sequence[int], block_tokens: int) -> list[int]:
+    data, size = pack(token_ids), block_tokens * TOKEN_BYTES
+    starts = range(0, len(data) - size + 1, size)
+    return [root := xxh3_64_intdigest(data[start : start + size], root) for start in starts]
+
+
+class SimReplica:
+    def __init__(
+        self,
+        spec: EngineSpec,
+        encoder: Encoder,
+        root: str,
+        *,
+        model: str = MODEL,
+        adapters: Sequence[str] = (),
+        ranks: int = 1,
+    ) -> None:
+        self.spec, self.model = spec, model
+        self.ranks = [LiveEngine(spec) for _ in range(ranks)]
+        self.draining = False
+        self.reports_cached_tokens = True
+        self._encoder, self._root, self._adapters = encoder, root, adapters
+        self._answer_ids = encoder.token_ids(Input(" " + " ".join(ANSWER_WORDS)))
+        self._started_at = time.time()
+        self._responses: dict[str, dict[str, Any]] = {}
+
+    def app(self) -> web.Application:
+        app = web.Application(client_max_size=128 << 20)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/version", self._version)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/responses/{id}", self._stored_response)
+        for path in REPLIES:
+            app.router.add_post(path, self._generate)
+        app.cleanup_ctx.append(self._run_engines)
+        return app
+
+    async def _run_engines(self, app: web.Application) -> AsyncIterator[None]:
+        tasks = [asyncio.create_task(rank.run()) for rank in self.ranks]
+        yield
+        for task in tasks:
+            task.cancel()
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _version(self, request: web.Request) -> web.Response:
+        return web.json_response({"version": "simulated"})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        lines = [f"process_start_time_seconds {self._started_at}"]
+        for rank, engine in enumerate(self.ranks):
+            lines += engine.metrics(rank, self.model)
+        return web.Response(text="\n".join(lines) + "\n")
+
+    async def _models(self, request: web.Request) -> web.Response:
+        card = {"object": "model", "created": 0, "owned_by": "vllm"}
+        size = self.spec.cache_tokens
+        cards = [{**card, "id": self.model, "root": self._root, "max_model_len": size}]
+        cards += [{**card, "id": a, "root": a, "parent": self.model} for a in self._adapters]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def _stored_response(self, request: web.Request) -> web.Response:
+        if stored := self._responses.get(request.match_info["id"]):
+            return web.json_response(stored)
+        return ApiError(404, "not_found", "Response not found.").response("responses")
+
+    async def _generate(self, http: web.Request) -> web.StreamResponse:
+        route = ROUTES[http.path]
+        try:
+            if self.draining:
+                raise ApiError(500, "draining", "The server is shutting down.")
+            body = Body(await http.read())
+            request = self._read(http.path, body)
+            asked = http.headers.get("X-data-parallel-rank")
+            least_busy = min(self.ranks, key=lambda rank: rank.engine.running)
+            engine = least_busy if asked is None else self.ranks[int(asked)]
+        except ApiError as error:
+            return error.response(route.api)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return ApiError(400, "bad_request", "The request is not valid.").response(route.api)
+        reply_id = body.get("request_id") or f"sim-{secrets.token_hex(8)}"
+        wants_usage = bool(body.get("stream_options", {}).get("include_usage"))
+        model = body.get("model", self.model)
+        reply = REPLIES[http.path](reply_id, model, request.prompt_tokens, wants_usage)
+        streams, stores = body.get("stream"), route.api == "responses" and body.get("store", True)
+        del body
+        if self.spec.overhead_s:
+            await asyncio.sleep(self.spec.overhead_s)
+        async with contextlib.aclosing(engine.generate(request)) as progress:
+            response = await self._stream(http, reply, request, progress) if streams else None
+            async for _ in progress:
+                pass
+        whole = reply.whole(*self._outcome(request))
+        if stores and len(self._responses) < 10_000:
+            self._responses[reply_id] = whole
+        return web.json_response(whole) if response is None else response
+
+    async def _stream(
+        self, http: web.Request, reply: ChatReply, request: Request, progress: AsyncIterator[int]
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        events = [reply.token(f" {word}") for word in ANSWER_WORDS]
+        sent = 0
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(http)
+            await response.write(reply.before_prefill())
+            async for tokens in progress:
+                opening = b"" if sent else reply.before_first_token()
+                new = b"".join(events[index % len(events)] for index in range(sent, tokens))
+                await response.write(opening + new)
+                sent = tokens
+            await response.write(reply.ending(*self._outcome(request)))
+        return response
+
+    def _outcome(self, request: Request) -> tuple[str, int | None, int]:
+        words = (ANSWER_WORDS[n % len(ANSWER_WORDS)] for n in range(request.output_tokens))
+        cached = request.cached if self.reports_cached_tokens else None
+        return " " + " ".join(words), cached, request.output_tokens
+
+    def _read(self, path: str, body: Body) -> Request:
+        model = body.get("model", self.model)
+        if model != self.model and model not in self._adapters:
+            raise ApiError(404, "not_found", f"The model `{model}` does not exist.")
+        salt = self.salt_of(path, body)
+        if previous := body.get("previous_response_id"):
+            if previous not in self._responses:
+                raise ApiError(404, "not_found", "Response not found.")
+            body.drop("previous_response_id")
+        read = ROUTES[path].read
+        assert read
+        ids = self._encoder.token_ids(read(body, unlimited)[0])
+        limits = (body.get(f"max_{name}tokens") for name in ("completion_", "output_", ""))
+        output = max(1, int(next(filter(None, limits), DEFAULT_OUTPUT_TOKENS)))
+        if not ids or len(ids) + output > self.spec.cache_tokens:
+            raise ApiError(400, "too_long", "The prompt is empty or over the context length.")
+        answer = (self._answer_ids * (output // len(self._answer_ids) + 1))[:output]
+        blocks = block_ids(digest(model, salt), ids + answer, self.spec.block_tokens)
+        return Request(blocks, len(ids), output)
+
+    def salt_of(self, path: str, body: Body) -> str:
+        salt = body.get("cache_salt")
+        if salt is None:
+            return ""
+        if not isinstance(salt, str) or not 0 < len(salt) <= 128 or set(salt) & set("@/\\\0"):
+            raise ApiError(400, "bad_salt", "Parameter 'cache_salt' is not a valid salt.")
+        return salt

@@ -1,0 +1,1 @@
+"""The production routing code and the simulated engine, in virtual time."""

@@ -1,0 +1,105 @@
+"""Judges a simulated run against an SLO, and searches for the most that a fleet can carry."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from router.lab.simulation.arrivals import Arrival
+from router.lab.simulation.world import Fate, Setup, World
+from router.lab.statistics import percentiles_ms, reuse
+
+WARM_UP = 0.2  # the share of a run that fills the caches, and is not judged
+RESOLUTION = 1.02
+MAX_REPLICAS = 1024
+
+_SLOWEST, _FASTEST = 2**-10, 2**14
+
+
+@dataclass(frozen=True)
+class Slo:
+    first_token_s: float = 2.0
+    per_token_s: float = 0.05
+    share: float = 0.9
+
+    def is_met(self, fate: Fate) -> bool:
+        decoding_s = fate.total_s - fate.first_token_s
+        in_time = fate.first_token_s <= self.first_token_s
+        return in_time and decoding_s <= self.per_token_s * fate.arrival.output_tokens
+
+
+def rate_of(arrivals: list[Arrival]) -> float:
+    return len(arrivals) / (arrivals[-1].at or 1)
+
+
+def summarise(fates: list[Fate], slo: Slo) -> dict[str, Any]:
+    served = [fate for fate in fates if fate.lease]
+    leases = [fate.lease for fate in fates if fate.lease]
+    by_tokens, by_requests = reuse([(f.arrival.prompt.tokens, f.cached) for f in served])
+    judged = fates[int(len(fates) * WARM_UP) :]
+    return {
+        "requests": len(fates),
+        "refused": len(fates) - len(served),
+        "rate": round(len(fates) / (fates[-1].at or 1), 3),
+        "token_reuse": by_tokens,
+        "request_reuse": by_requests,
+        "predicted_token_reuse": reuse([(x.prompt.tokens, x.cached) for x in leases])[0],
+        "first_token_ms": percentiles_ms([fate.first_token_s for fate in served]),
+        "total_ms": percentiles_ms([fate.total_s for fate in served]),
+        "slo_met": sum(map(slo.is_met, judged)) / len(judged),
+        "reasons": dict(Counter(lease.reason for lease in leases)),
+    }
+
+
+def carries(setup: Setup, arrivals: list[Arrival], rate: float, slo: Slo) -> bool:
+    """Whether enough requests meet the SLO. Refusing any is a failure, as it would buy capacity."""
+    warm_up = int(len(arrivals) * WARM_UP)
+    allowed, judged_from = (len(arrivals) - warm_up) * (1 - slo.share), arrivals[warm_up].at
+
+    def count(fate: Fate) -> bool:
+        nonlocal allowed
+        if fate.lease is None:
+            allowed = -1
+        elif fate.arrival.at >= judged_from and not slo.is_met(fate):
+            allowed -= 1
+        return allowed >= 0
+
+    World(setup, count).run(arrivals, rate_of(arrivals) / rate)
+    return allowed >= 0
+
+
+def capacity(
+    setup: Setup, arrivals: list[Arrival], slo: Slo, guess: float = 0, first_step: float = 1.5
+) -> float:
+    """The highest rate carried, to within 2%. 0 if none is; infinite if the run is too short."""
+    guess = guess or rate_of(arrivals)
+    return guess * _highest(lambda x: carries(setup, arrivals, guess * x, slo), first_step)
+
+
+def replicas_needed(setup: Setup, arrivals: list[Arrival], slo: Slo) -> int | None:
+    def suffices(replicas: int) -> bool:
+        return carries(replace(setup, replicas=replicas), arrivals, rate_of(arrivals), slo)
+
+    too_few, enough = 0, 1
+    while not suffices(enough):
+        too_few, enough = enough, 2 * enough
+        if enough > MAX_REPLICAS:
+            return None
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if suffices(middle) else (middle, enough)
+    return enough
+
+
+def _highest(passes: Callable[[float], bool], step: float) -> float:
+    low, high, trial = 0.0, math.inf, 1.0
+    while not low or high / low > RESOLUTION * 1.001:
+        if not _SLOWEST < trial < _FASTEST:
+            return math.inf if low else 0.0
+        low, high = (trial, high) if passes(trial) else (low, trial)
+        if low and high < math.inf:
+            trial = math.sqrt(low * high)
+        else:
+            trial, step = low * step or high / step, min(2, step * step)
+    return low

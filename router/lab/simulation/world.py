@@ -1,0 +1,236 @@
+"""Routers and engines on one virtual clock."""
+
+import heapq
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, cast, get_args
+
+from router.lab.engine import Engine, EngineSpec, Request, Step
+from router.lab.simulation import baselines
+from router.lab.simulation.arrivals import Arrival
+from router.routing.dispatch import Dispatcher, QueueLimits
+from router.routing.pace import EngineReport, Pace, set_shares
+from router.routing.placement import Lease, Placer
+from router.routing.policies import PolicyName, Tuning
+from router.routing.queue import Job, Pool, Refusal, Share
+from router.routing.replica import Replica
+
+POLICIES = (*get_args(PolicyName), *baselines.PEER_RULES, baselines.POOLED)
+
+_SCRAPE_S = 1.0
+_QUEUE_TICK_S = 0.05
+
+
+@dataclass(frozen=True)
+class Setup:
+    replicas: int = 8
+    policy: str = "warm"
+    engine: EngineSpec = field(default_factory=lambda: EngineSpec(block_tokens=512))
+    tuning: Tuning = field(default_factory=Tuning)
+    limits: QueueLimits = field(default_factory=QueueLimits)
+    routers: int = 1
+    hint_delay_s: float | None = 0.02  # None if the routers share nothing
+    speeds: tuple[float, ...] = (1.0,)  # dealt to the replicas in turn, for a mixed fleet
+    seed: int = 1
+
+
+@dataclass(slots=True, eq=False)
+class Fate:
+    """What became of one request. Times count from its arrival."""
+
+    arrival: Arrival
+    at: float
+    lease: Lease | None = None
+    admitted_at: float = 0.0
+    first_token_s: float = math.inf  # stays so if it was refused
+    total_s: float = math.inf
+    cached: int = 0
+
+
+class _Router:
+    def __init__(self, world: "World", name: str, pool: baselines.PooledCache) -> None:
+        setup, self.name, self._world = world.setup, name, world
+        grain, limits = setup.engine.block_tokens, QueueLimits(max_requests=0)
+        if setup.policy == baselines.POOLED:
+            self.placer: Placer = baselines.PooledPlacer(pool, grain)
+        elif setup.policy in baselines.PEER_RULES:
+            self.placer = Placer("least-load", setup.tuning, grain)
+            engines = {name: gpu.engine for name, gpu in world.gpus.items()}
+            self.placer.policy = baselines.PeerPolicy(
+                setup.policy, self.placer, engines, setup.seed
+            )
+        else:
+            self.placer = Placer(cast(PolicyName, setup.policy), setup.tuning, grain)
+            limits = setup.limits
+        size = 1 << 60 if setup.policy in baselines.NEVER_EVICTS else setup.engine.cache_tokens
+        self.pool = Pool([Replica(name, size * setup.engine.caching) for name in world.gpus])
+        self.paces = [Pace(replica) for replica in self.pool.replicas]
+        self.placer.set_members(self.pool.replicas)
+        self.dispatcher = Dispatcher(self.placer, limits)
+        if setup.routers > 1 and setup.hint_delay_s is not None:
+            self.placer.listener = self
+
+    def recorded(self, replica: Replica, chain: bytes, unnamed_tokens: int) -> None:
+        self._tell_peers(
+            replica,
+            lambda peer, twin: peer.occupancy.record(
+                twin, chain, unnamed_tokens, is_request=bool(chain)
+            ),
+        )
+
+    def taken_back(self, replica: Replica, chain: bytes) -> None:
+        self._tell_peers(replica, lambda peer, twin: peer.occupancy.take_back(twin, chain))
+
+    def voided(self, replica: Replica) -> None:
+        self._tell_peers(replica, lambda peer, twin: peer.occupancy.clear(twin))
+
+    def load_changed(self, replica: Replica) -> None:
+        load = replica.own
+        self._tell_peers(replica, lambda peer, twin: twin.set_other(self.name, load))
+
+    def _tell_peers(self, replica: Replica, apply: Callable[[Placer, Replica], None]) -> None:
+        def deliver() -> None:
+            for peer in self._world.routers:
+                if peer is not self:
+                    apply(peer.placer, peer.placer.replicas[replica.name])
+
+        self._world.after(self._world.setup.hint_delay_s or 0, deliver)
+
+
+class _Gpu:
+    """Runs one engine. Identical decode steps are taken as one, until a request interrupts."""
+
+    def __init__(self, world: "World", engine: Engine, speed: float) -> None:
+        self._world, self.engine, self._speed = world, engine, speed
+        self._step: Step | None = None
+        self._began_at = 0.0
+        self._prefill_tokens = self._prefill_seconds = self._prefills = 0.0
+
+    def add(self, request: Request) -> None:
+        self.engine.add(request)
+        if self._step is None:
+            self._begin()
+        elif self._step.repeats > 1:
+            done = int((self._world.now - self._began_at) / self._step.seconds)
+            if done + 1 < self._step.repeats:
+                self._step = step = Step(self._step.seconds, [], [], done + 1)
+                self._world.at(self._began_at + step.seconds * step.repeats, self._end, step)
+
+    def report(self) -> EngineReport:
+        counters = self._prefill_tokens, self._prefill_seconds, self._prefills
+        return EngineReport(self.engine.running, len(self.engine.waiting), *counters)
+
+    def _begin(self) -> None:
+        self._step = step = self.engine.begin_step()
+        self._began_at = now = self._world.now
+        step.seconds /= self._speed
+        for request in step.admitted:
+            request.owner.admitted_at = now
+        self._world.at(now + step.seconds * step.repeats, self._end, step)
+
+    def _end(self, step: Step) -> None:
+        if step is not self._step:
+            return
+        now, self._step = self._world.now, None
+        for request in step.prefilled:
+            fate = request.owner
+            fate.first_token_s, fate.cached = now - fate.at, request.cached
+            fate.lease.prefilled()
+            self._prefill_tokens += request.prompt_tokens - request.cached
+            self._prefill_seconds += now - fate.admitted_at
+            self._prefills += 1
+        for request in self.engine.end_step(step.repeats):
+            request.owner.total_s = now - request.owner.at
+            request.owner.lease.close(output_tokens=request.output_tokens)
+            self._world.ended(request.owner)
+        if self.engine.has_work:
+            self._begin()
+
+
+class World:
+    def __init__(self, setup: Setup, on_end: Callable[[Fate], bool] = lambda fate: True) -> None:
+        """`on_end` hears of each request that ends, and returns False to stop the run."""
+        self.setup, self._on_end = setup, on_end
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._order = count()
+        self._unfinished = 0
+        spec = setup.engine
+        pool = baselines.PooledCache(setup.replicas * spec.cache_tokens // spec.block_tokens)
+        self.gpus: dict[str, _Gpu] = {}
+        for index in range(setup.replicas):
+            pooled = setup.policy == baselines.POOLED
+            engine = baselines.PooledEngine(spec, pool) if pooled else Engine(spec)
+            speed = setup.speeds[index % len(setup.speeds)]
+            self.gpus[f"replica{setup.seed}-{index}"] = _Gpu(self, engine, speed)
+        self.routers = [_Router(self, f"router{n}", pool) for n in range(setup.routers)]
+        self._has_room = False
+        for router in self.routers:
+            router.placer.on_room = self._note_room
+
+    def at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._events, (time, next(self._order), action, arguments))
+
+    def after(self, delay: float, action: Callable[..., None], *arguments: Any) -> None:
+        self.at(self.now + delay, action, *arguments)
+
+    def ended(self, fate: Fate) -> None:
+        self._unfinished = self._unfinished - 1 if self._on_end(fate) else -1
+
+    def run(self, arrivals: list[Arrival], stretch: float = 1.0) -> list[Fate]:
+        fates = [Fate(arrival, arrival.at * stretch) for arrival in arrivals]
+        self._unfinished = len(fates)
+        deal, coming = random.Random(self.setup.seed), iter(fates)
+        due = next(coming, None)
+        scrape_at = tick_at = 0.0
+        events = self._events
+        while self._unfinished > 0:
+            waiting = [router.dispatcher for router in self.routers if router.dispatcher.queue]
+            if self._has_room or self.now >= tick_at:
+                self._has_room, tick_at = False, self.now + _QUEUE_TICK_S
+                for dispatcher in waiting:
+                    dispatcher.release(self.now)
+            if self.now >= scrape_at:
+                scrape_at = self.now + _SCRAPE_S
+                self._scrape()
+            next_at = min(events[0][0] if events else math.inf, tick_at if waiting else math.inf)
+            if due and due.at <= next_at:
+                self.now = due.at
+                self._arrive(due, deal.choice(self.routers))
+                due = next(coming, None)
+            elif events and events[0][0] == next_at:
+                self.now, _, action, arguments = heapq.heappop(events)
+                action(*arguments)
+            else:
+                self.now = next_at
+        return fates
+
+    def _note_room(self) -> None:
+        self._has_room = True
+
+    def _scrape(self) -> None:
+        if self.setup.policy not in get_args(PolicyName):
+            return
+        for router in self.routers:
+            for pace, gpu in zip(router.paces, self.gpus.values(), strict=True):
+                pace.observe(gpu.report(), pace.booked())
+            set_shares(router.paces, self.now, 0)
+
+    def _arrive(self, fate: Fate, router: _Router) -> None:
+        job = Job(fate.arrival.prompt, router.pool, Share(fate.arrival.tenant))
+        if lease := router.dispatcher.submit(job, self.now):
+            self._send(fate, lease)
+        else:
+            job.deliver = lambda outcome: self._send(fate, outcome)
+            router.dispatcher.wait(job, self.now)
+
+    def _send(self, fate: Fate, outcome: Lease | Refusal) -> None:
+        if not isinstance(outcome, Lease):
+            self.ended(fate)
+            return
+        fate.lease, arrival = outcome, fate.arrival
+        request = Request(arrival.blocks, arrival.prompt.tokens, arrival.output_tokens, fate)
+        self.after(self.setup.engine.overhead_s, self.gpus[outcome.replica.name].add, request)

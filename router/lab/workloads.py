@@ -1,0 +1,169 @@
+"""Seeded workloads, shared by the demo, `bench`, `simulate` and the Locust users.
+
+A prompt is a list of named parts, so it can become text for a server or block ids for the simulator.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import count, groupby, islice
+from typing import Any, Literal, NamedTuple
+
+from router.lab.words import text_of
+
+Role = Literal["tools", "system", "user", "assistant"]
+
+
+class Part(NamedTuple):
+    role: Role
+    key: int  # equal keys are equal text
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    parts: tuple[Part, ...]
+    output_tokens: int
+    tenant: str = ""
+    user: str = ""
+    at: float = 0.0
+
+    def body(self) -> dict[str, Any]:
+        """A streaming chat request whose output has a fixed length."""
+        body: dict[str, Any] = {"messages": [], "max_tokens": self.output_tokens}
+        for role, parts in groupby(self.parts, lambda part: part.role):
+            text = " ".join(text_of(part.key, part.tokens) for part in parts)
+            if role == "tools":
+                function = {"name": "search", "description": text, "parameters": {"type": "object"}}
+                body |= {
+                    "tools": [{"type": "function", "function": function}],
+                    "tool_choice": "none",
+                }
+            else:
+                body["messages"].append({"role": role, "content": text})
+        return body | {"temperature": 0, "ignore_eos": True}
+
+
+@dataclass(frozen=True)
+class Size:
+    fleet_cache_tokens: int
+    prompt_tokens: int = 8000  # a typical prompt; agents' grow to several times this
+    output_tokens: int = 150
+    working_set: float = 0.7  # live prefixes, as a share of the cache; one-off text comes on top
+
+    def prompt(self, share: float) -> int:
+        return max(1, round(share * self.prompt_tokens))
+
+    def output(self, rng: random.Random, times: float = 1) -> int:
+        return max(1, round(times * self.output_tokens * rng.uniform(0.5, 1.5)))
+
+    def how_many(self, each: float) -> int:
+        return max(2, round(self.working_set * self.fleet_cache_tokens / self.prompt(each)))
+
+
+def _part(rng: random.Random, role: Role, tokens: int) -> Part:
+    return Part(role, rng.getrandbits(48), tokens)
+
+
+def documents(rng: random.Random, size: Size) -> Iterator[Planned]:
+    """New questions about a fixed set of documents."""
+    library = [_part(rng, "system", size.prompt(0.85)) for _ in range(size.how_many(0.85))]
+    while True:
+        parts = (rng.choice(library), _part(rng, "user", size.prompt(0.15)))
+        yield Planned(parts, size.output(rng), user=f"user{rng.randrange(1000)}")
+
+
+def _sessions(
+    rng: random.Random,
+    size: Size,
+    openings: dict[str, tuple[Part, ...]],
+    turns: tuple[int, int],
+    turn_size: tuple[float, float],
+) -> Iterator[Planned]:
+    """Users take turns at random, and each starts again when done. Tenants' sizes follow Zipf."""
+    mean_history = (sum(turn_size) / 2 + 0.03) * (sum(turns) / 4 + 0.5)
+    weights = [1 / rank for rank in range(1, len(openings) + 1)]
+    tenants = rng.choices(list(openings), weights, k=size.how_many(mean_history))
+    histories = [openings[tenant] for tenant in tenants]
+    left = [rng.randint(1, turns[1]) for _ in tenants]  # out of step from the start
+    while True:
+        for user in rng.sample(range(len(tenants)), len(tenants)):
+            parts = (*histories[user], _part(rng, "user", size.prompt(rng.uniform(*turn_size))))
+            yield Planned(parts, size.output(rng), tenants[user], f"user{user}")
+            histories[user] = (*parts, _part(rng, "assistant", size.prompt(0.03)))
+            left[user] -= 1
+            if not left[user]:
+                histories[user], left[user] = openings[tenants[user]], rng.randint(*turns)
+
+
+def chat(rng: random.Random, size: Size) -> Iterator[Planned]:
+    """Multi-turn chats behind one short system prompt."""
+    opening = (_part(rng, "system", size.prompt(0.1)),)
+    return _sessions(rng, size, {"": opening}, (4, 12), (0.05, 0.3))
+
+
+def agents(rng: random.Random, size: Size) -> Iterator[Planned]:
+    """Long sessions, behind each tenant's tools and long system prompt."""
+    openings = {
+        f"tenant{n}": (_part(rng, "tools", size.prompt(0.3)), _part(rng, "system", size.prompt(1)))
+        for n in range(8)
+    }
+    return _sessions(rng, size, dict(openings), (4, 20), (0.03, 0.3))
+
+
+def tenants(rng: random.Random, size: Size) -> Iterator[Planned]:
+    """Chats of six tenants who all send the same system prompt, each under its own salt."""
+    opening = (_part(rng, "system", size.prompt(0.5)),)
+    return _sessions(rng, size, {f"tenant{n}": opening for n in range(6)}, (3, 9), (0.05, 0.2))
+
+
+def hot(rng: random.Random, size: Size) -> Iterator[Planned]:
+    """Six requests in ten share one document; the rest share nothing."""
+    shared = _part(rng, "system", size.prompt(0.95))
+    for user in count():
+        opening = shared if rng.random() < 0.6 else _part(rng, "system", shared.tokens)
+        parts = (opening, _part(rng, "user", size.prompt(0.05)))
+        yield Planned(parts, size.output(rng), user=f"user{user % 1000}")
+
+
+def one_document(rng: random.Random, size: Size) -> Iterator[Planned]:
+    """One document, short questions and long answers."""
+    shared = _part(rng, "system", size.prompt(0.99))
+    for user in count():
+        parts = (shared, _part(rng, "user", size.prompt(0.01)))
+        yield Planned(parts, size.output(rng, times=3), user=f"user{user % 1000}")
+
+
+def unique(rng: random.Random, size: Size) -> Iterator[Planned]:
+    """Nothing is ever reused."""
+    while True:
+        yield Planned((_part(rng, "user", size.prompt(rng.uniform(0.25, 1.75))),), size.output(rng))
+
+
+WORKLOADS: dict[str, Callable[[random.Random, Size], Iterator[Planned]]] = {
+    "documents": documents,
+    "chat": chat,
+    "agents": agents,
+    "hot": hot,
+    "one-document": one_document,
+    "unique": unique,
+    "tenants": tenants,
+}
+
+
+def plan(workload: str, size: Size, requests: int, rate: float, seed: int) -> list[Planned]:
+    """The workload's first requests, with Poisson arrivals."""
+    arrivals, at, planned = random.Random(f"arrivals {seed}"), 0.0, []
+    for request in islice(WORKLOADS[workload](random.Random(f"{workload} {seed}"), size), requests):
+        at += arrivals.expovariate(1)
+        planned.append(replace(request, at=at))
+    return at_rate(planned, rate)
+
+
+def rate_of(planned: list[Planned]) -> float:
+    return len(planned) / planned[-1].at if planned[-1].at else float(len(planned))
+
+
+def at_rate(planned: list[Planned], rate: float) -> list[Planned]:
+    stretch = rate_of(planned) / rate
+    return [replace(request, at=request.at * stretch) for request in planned]
