@@ -1,10 +1,10 @@
-"""The `warmroute` command. Each command imports its parts late, so serving never loads the lab."""
+"""The `warmroute` command. Lab commands import their parts late, so serving never loads the lab."""
 
 import sys
 
 import typer
 
-from router.cli import lab_commands, serving
+from router.cli import audit, bench, demo, explain, serving, simulate
 from router.config.base import ConfigError
 
 app = typer.Typer(
@@ -13,13 +13,24 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # it would print local variables, and those hold secrets
 )
-for command in (serving.serve, serving.check_config, lab_commands.demo):
+for command in (
+    serving.serve,
+    serving.check_config,
+    demo.demo,
+    audit.audit,
+    simulate.simulate,
+    explain.explain,
+):
     app.command()(command)
+app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["bench"] and arguments[1:2] not in ([], ["run"], ["compare"], ["--help"]):
+        arguments.insert(1, "run")
     try:
-        app()
+        app(arguments, prog_name="warmroute")
     except ConfigError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

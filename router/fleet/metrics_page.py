@@ -10,7 +10,7 @@ MAX_RANKS = 1024
 _SERIES = re.compile(
     r"\n(?:vllm:(num_requests_(?:running|waiting)|kv_cache_usage_perc|engine_sleep_state"
     r"|cache_config_info|num_preemptions_total|prefix_cache_(?:hits|queries)_total"
-    r"|(?:prompt|generation)_tokens_total"
+    r"|(?:prompt|generation)_tokens_total|request_success_total"
     r"|request_(?:(?:prefill|queue|decode)_time_seconds|prefill_kv_computed_tokens)_(?:sum|count))"
     r"|(process_start_time_seconds))(?:\{([^\n]*)\})? +(\S+)"
 )
@@ -62,6 +62,13 @@ def parse_metrics(text: str) -> MetricsPage:
         else:
             engine.values[name] += value  # type: ignore[assignment]
     return page
+
+
+def has_restarted(before: MetricsPage, page: MetricsPage) -> bool:
+    if before.started and page.started:
+        return before.started != page.started
+    counter = "prompt_tokens_total"
+    return bool(page.engines) and page.total(counter) < before.total(counter)
 
 
 def _read_geometry(engine: EnginePage, labels: dict[str, str]) -> None:

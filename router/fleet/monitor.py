@@ -10,7 +10,7 @@ import aiohttp
 
 from router.config.settings import HealthSettings
 from router.fleet.fleet import Fleet
-from router.fleet.metrics_page import EnginePage, MetricsPage, parse_metrics
+from router.fleet.metrics_page import EnginePage, has_restarted, parse_metrics
 from router.fleet.server import Server
 from router.routing.pace import EngineReport
 
@@ -130,7 +130,7 @@ class Monitor:
         )
         shape = self._shape()
         before, server.page = server.page, page
-        if _has_restarted(before, page):
+        if has_restarted(before, page):
             self._restarted()
         if any(page.total(series) != before.total(series) for series in _PROGRESS):
             server.progress_at = time.monotonic()
@@ -195,10 +195,3 @@ class Monitor:
             raise ProbeFailed(f"cannot connect: {error.os_error.strerror or error}") from None
         except aiohttp.ClientError as error:
             raise ProbeFailed(f"{path} failed: {type(error).__name__}") from None
-
-
-def _has_restarted(before: MetricsPage, page: MetricsPage) -> bool:
-    if before.started and page.started:
-        return before.started != page.started
-    counter = "prompt_tokens_total"
-    return bool(page.engines) and page.total(counter) < before.total(counter)

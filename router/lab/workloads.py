@@ -1,6 +1,6 @@
 """Seeded workloads, shared by the demo, `bench`, `simulate` and the Locust users.
 
-A prompt is a list of named parts, so it can become text for a server or block ids for the simulator.
+A prompt is a list of named parts, which become text for a server or block ids for the simulator.
 """
 
 import random

@@ -79,7 +79,7 @@ class Fingerprinter:
             except Exception:  # noqa: BLE001 - a template can raise anything
                 fallback = "template_failed"
         root = digest(model.base, model.name, salt, BYTES_SCHEME)
-        data = _as_bytes(source, tick)
+        data = as_bytes(source, tick)
         prompt = Prompt(chain_of(root, data[: self._window * TOKEN_BYTES]))
         prompt.tokens = -(-len(data) // TOKEN_BYTES)
         self._add_opening(prompt, source, root, len(data), tick)
@@ -106,7 +106,7 @@ class Fingerprinter:
         if isinstance(chat := source.content, Chat):
             roles = (message["role"] for message in chat.messages)
             count = next((n for n, role in enumerate(roles, 1) if role == "user"), 1)
-            data = _as_bytes(Input(Chat(chat.messages[:count])), tick)
+            data = as_bytes(Input(Chat(chat.messages[:count])), tick)
             prompt.opening = xxh3_64_intdigest(data, root)
             # Measured from the end, since the template may put tools and more in front.
             later = sum(_rough_size(message) for message in chat.messages[count:])
@@ -128,7 +128,7 @@ def _rough_size(message: dict[str, object]) -> int:
     return 32 + len(content if isinstance(content, str) else str(message))
 
 
-def _as_bytes(source: Input, tick: Tick) -> bytes:
+def as_bytes(source: Input, tick: Tick) -> bytes:
     content = source.content
     if isinstance(content, list):
         return pack(content)

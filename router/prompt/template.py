@@ -24,7 +24,7 @@ _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE "
 class _Generation(Extension):
     """`{% generation %}` marks text for training masks; rendering just keeps its body."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)

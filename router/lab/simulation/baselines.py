@@ -1,4 +1,4 @@
-"""Other routers' rules, rebuilt from their descriptions, and a pooled cache. For comparison only."""
+"""Other routers' rules, rebuilt from their descriptions, and a pooled cache, to compare with."""
 
 import random
 from collections import OrderedDict

@@ -1,0 +1,214 @@
+"""Tests whether one caller can learn from the cache what another has sent.
+
+A test of isolation must be able to fail, so it first shows a hit where there should be one.
+"""
+
+import asyncio
+import random
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import Any, Literal, NamedTuple
+
+import aiohttp
+
+from router.fleet.probes import PROBES, read_usage
+from router.lab.statistics import signed_rank_p, upper_bound_95
+from router.lab.words import text_of
+
+Verdict = Literal["ISOLATED", "LEAK", "INCONCLUSIVE", "NOT OFFERED", "CLOSED"]
+
+EXIT_CODES: dict[Verdict, int] = {"ISOLATED": 0, "LEAK": 1, "INCONCLUSIVE": 3}
+SIGNIFICANCE = 0.001
+MIN_TRIALS = 12  # fewer can hardly reach that significance
+
+_CONTROL_TRIALS = 14
+_REPEATS = (1, 4, 16)  # how often the first caller sends, to warm every replica behind a balancer
+_RELIABLE = 0.8
+
+
+@dataclass(frozen=True)
+class Party:
+    key: str | None = field(default=None, repr=False)
+    fields: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    model: str
+    first: Party
+    colleague: Party  # shares the first's cache space
+    outsider: Party
+
+
+@dataclass
+class Finding:
+    url: str
+    route: str
+    verdict: Verdict
+    reason: str
+    evidence: str = ""
+    control_hits: str = ""
+    trials: int = 0
+    leaks: int = 0
+    own_hits: str = ""
+    timing_p: float | None = None
+    leak_rate_bound: float | None = None
+
+
+class _Answer(NamedTuple):
+    seconds: float
+    hit: bool | None  # by the engine's counter, if the reply has one
+
+
+class _Refused(Exception):
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+def by_salt(url: str, model: str, key: str | None) -> Target:
+    """Callers whom only their own salts keep apart, as on a bare replica."""
+    first, outsider = (Party(key, {"cache_salt": secrets.token_hex(16)}) for _ in range(2))
+    return Target(url, model, first, first, outsider)
+
+
+def overall(findings: list[Finding]) -> Verdict:
+    verdicts = {finding.verdict for finding in findings}
+    if "LEAK" in verdicts:
+        return "LEAK"
+    tested = {finding.url for finding in findings if finding.verdict == "ISOLATED"}
+    is_whole = "INCONCLUSIVE" not in verdicts and tested == {finding.url for finding in findings}
+    return "ISOLATED" if is_whole and tested else "INCONCLUSIVE"
+
+
+@dataclass
+class RouteAudit:
+    http: aiohttp.ClientSession
+    target: Target
+    route: str
+    trials: int = 30
+    words: int = 400
+    fleet_size: int = 1
+    use_counter: bool = True
+    on_request: Callable[[], object] = lambda: None
+
+    async def run(self) -> Finding:
+        finding = Finding(self.target.url, self.route, "INCONCLUSIVE", "")
+        try:
+            await self._ask(self.target.first, self._fresh_text())
+        except _Refused as refusal:
+            if refusal.status in (404, 405, 501):
+                return replace(finding, verdict="NOT OFFERED", reason=f"status {refusal.status}")
+            if refusal.status == 403:
+                return replace(finding, verdict="CLOSED", reason="status 403")
+        try:
+            await self._examine(finding)
+        except _Refused as refusal:
+            cause = f"status {refusal.status}" if refusal.status else "no answer"
+            finding.reason = f"a probe got {cause}"
+        return finding
+
+    async def _examine(self, finding: Finding) -> None:
+        # Step 1: two callers in one space must hit.
+        for repeats in dict.fromkeys(max(n, self.fleet_size) for n in _REPEATS):
+            first, colleague = self.target.first, self.target.colleague
+            control = [await self._trial(first, colleague, repeats) for _ in range(_CONTROL_TRIALS)]
+            is_hit = _hit_detector(control, finding)
+            hits = sum(is_hit(probe) for probe, _, _ in control) if is_hit else 0
+            finding.control_hits = f"{hits}/{len(control)}"
+            if hits >= _RELIABLE * len(control):
+                break
+        if not is_hit or not hits:
+            finding.reason = "callers in one cache space got no hit, so a leak could not show"
+            return
+        # Steps 2 and 3: the outsider must miss, whatever salt it sends, and the first still hit.
+        trials = [
+            await self._trial(*self._parties(n), repeats, then_repeat=True)
+            for n in range(self.trials)
+        ]
+        own = sum(is_hit(again) for _, _, again in trials if again)
+        finding.trials, finding.own_hits = len(trials), f"{own}/{len(trials)}"
+        finding.leaks = sum(is_hit(probe) for probe, _, _ in trials)
+        finding.leak_rate_bound = upper_bound_95(finding.leaks, finding.trials)
+        # Step 4: the counter, then the clock.
+        finding.timing_p = signed_rank_p([cold.seconds - p.seconds for p, cold, _ in trials])
+        if finding.leaks and finding.evidence == "counter":
+            finding.verdict, finding.reason = "LEAK", "the outsider got cached tokens"
+        elif finding.timing_p < SIGNIFICANCE:
+            finding.verdict, finding.reason = "LEAK", "the outsider's right guesses were faster"
+        elif finding.leaks > finding.trials / 10:
+            finding.reason = "some guesses were fast, but not beyond chance; raise --trials"
+        elif min(hits / len(control), own / len(trials)) < _RELIABLE:
+            finding.reason = "hits in one cache space were too rare; raise --fleet-size"
+        else:
+            finding.verdict = "ISOLATED"
+
+    def _parties(self, trial: int) -> tuple[Party, Party]:
+        first, outsider = self.target.first, self.target.outsider
+        if trial % 3 == 1:
+            return first, Party(outsider.key, {"cache_salt": None})
+        if trial % 3 == 2 and not first.fields:
+            # The outsider has learnt the salt that the first caller sends.
+            known = {"cache_salt": secrets.token_hex(16)}
+            return Party(first.key, known), Party(outsider.key, known)
+        return first, outsider
+
+    async def _trial(
+        self, sender: Party, guesser: Party, repeats: int, then_repeat: bool = False
+    ) -> tuple[_Answer, _Answer, _Answer | None]:
+        """The guesser's right guess and wrong guess, sent in random order, and the sender again."""
+        secret = self._fresh_text()
+        for _ in range(repeats):
+            await self._ask(sender, secret)
+        texts = [secret, self._fresh_text()]
+        answers = {text: await self._ask(guesser, text) for text in random.sample(texts, 2)}
+        again = await self._ask(sender, secret) if then_repeat else None
+        return answers[texts[0]], answers[texts[1]], again
+
+    def _fresh_text(self) -> str:
+        return text_of(secrets.token_hex(8), self.words)
+
+    async def _ask(self, party: Party, text: str) -> _Answer:
+        body = {"model": self.target.model, **PROBES[self.route](text), **party.fields}
+        headers = {"anthropic-version": "2023-06-01"}
+        if party.key:
+            headers |= {"Authorization": f"Bearer {party.key}", "x-api-key": party.key}
+        status = 0
+        for pause in (0, 1, 2):
+            await asyncio.sleep(pause)
+            began = time.perf_counter()
+            try:
+                url = self.target.url + self.route
+                async with self.http.post(url, json=body, headers=headers) as reply:
+                    status, content = reply.status, await reply.read()
+            except (aiohttp.ClientError, TimeoutError):
+                continue
+            seconds = time.perf_counter() - began
+            self.on_request()
+            if status == 200:
+                usage = read_usage(content) if self.use_counter else None
+                if usage is None or usage.cached is None:
+                    return _Answer(seconds, None)
+                # A template's own opening may be cached for everyone, so a hit must pass it.
+                return _Answer(seconds, usage.cached > usage.prompt - self.words * 3 // 4)
+            if status not in (429, 503):
+                break
+        raise _Refused(status)
+
+
+def _hit_detector(
+    control: list[tuple[_Answer, _Answer, _Answer | None]], finding: Finding
+) -> Callable[[_Answer], bool] | None:
+    if any(probe.hit for probe, _, _ in control):
+        finding.evidence = "counter"
+        return lambda answer: bool(answer.hit)
+    # A gateway may strip the counter or zero it, and the clock still tells.
+    if signed_rank_p([cold.seconds - probe.seconds for probe, cold, _ in control]) < SIGNIFICANCE:
+        finding.evidence = "timing"
+        warm = median(probe.seconds for probe, _, _ in control)
+        midway = (warm + median(cold.seconds for _, cold, _ in control)) / 2
+        return lambda answer: answer.seconds < midway
+    return None

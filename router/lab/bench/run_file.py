@@ -1,0 +1,53 @@
+"""The file that a bench run leaves. A change that old files cannot meet needs a new FORMAT."""
+
+from pathlib import Path
+
+import msgspec
+
+from router.config.base import ConfigError
+from router.lab.bench.counters import EngineFigures
+from router.lab.bench.summary import Summary
+from router.lab.client import Result
+from router.lab.json_lines import read_any_text
+
+FORMAT = 1
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    label: str
+    started: str
+    engine_version: str | None = None
+    model: str
+    tokenizer_digest: str | None = None
+    template_digest: str | None = None
+    prefix_caching: bool | None = None
+    replicas: int | None = None
+    fleet_cache_tokens: int | None = None
+    block_tokens: int | None = None
+    policy: str | None = None
+    case: str
+    workload: str
+    size: dict[str, float] = {}
+    seed: int
+    warm_up_requests: int
+    requests: int
+    window_s: float
+
+
+class Run(msgspec.Struct):
+    format: int
+    manifest: Manifest
+    summary: Summary
+    engines: EngineFigures
+    priming: Summary | None
+    results: list[Result]
+
+
+def read_run(path: Path) -> Run:
+    text = read_any_text(path)
+    try:
+        if (found := msgspec.json.decode(text, type=dict).get("format", FORMAT)) != FORMAT:
+            raise ConfigError(f"{path}: it has format {found}; upgrade warmroute to read it")
+        return msgspec.json.decode(text, type=Run)
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"{path}: not a file from `warmroute bench`: {error}") from None

@@ -1,0 +1,187 @@
+"""One bench run: learn the endpoint, warm it up, prime it if asked, and measure."""
+
+import asyncio
+import secrets
+import time
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from xxhash import xxh3_64_hexdigest
+
+from router.config.base import ConfigError
+from router.config.settings import ModelSettings
+from router.fleet.tokenizer_files import TokenizerMissing, find_tokenizer
+from router.lab import client
+from router.lab.bench import shots
+from router.lab.bench.counters import Counters
+from router.lab.bench.run_file import FORMAT, Manifest, Run
+from router.lab.bench.summary import Summary, summarise
+from router.lab.display import progress
+from router.lab.json_lines import read_any_text
+from router.lab.trace import read_trace
+from router.lab.workloads import Planned, Size, at_rate, plan
+
+DEFAULT_RATE = 4.0
+
+_UNMEASURED_AT_ONCE = 4
+
+
+@dataclass
+class Options:
+    url: str
+    case: shots.Case = "cold"
+    workload: str = "documents"
+    trace: Path | None = None
+    own_requests: Path | None = None
+    requests: int = 200
+    rate: float | None = None
+    seed: int = 1
+    prompt_tokens: int = 2000
+    output_tokens: int = 32
+    working_set: float = Size.working_set
+    fleet_cache_tokens: int | None = None
+    warm_up: int = 8
+    model: str | None = None
+    keys: tuple[str, ...] = ()
+    salted: bool = True
+    replicas: tuple[str, ...] = ()
+    admin_url: str | None = None
+    chat_template: Path | None = None
+    label: str | None = None
+    timeout_s: float = 300
+
+
+async def run_bench(options: Options) -> Run:
+    async with client.session(options.timeout_s) as http:
+        headers = client.bearer(options.keys[0] if options.keys else None)
+        model = options.model or await client.first_model(http, options.url, headers)
+        view = await _get_json(http, f"{options.admin_url}/fleet") if options.admin_url else {}
+        behind = dict.fromkeys(replica["url"] for replica in view.get("replicas", ()))
+        replicas = list(options.replicas or behind or [options.url])
+        manifest = await _describe(http, options, model, replicas, headers)
+        manifest.policy = view.get("policy")
+        manifest.label = options.label or " ".join(filter(None, (manifest.policy, options.case)))
+
+        # A fresh salt starts each run cold, with the same text and no reset of the replicas.
+        salt = secrets.token_hex(8) if options.salted else ""
+        primers: list[client.Shot] = []
+        if path := options.own_requests:
+            rate = options.rate or DEFAULT_RATE
+            measured = shots.own_shots(path, rate, options.seed, model, salt, options.keys)
+            manifest.workload, primers = _file_label(path), measured
+        else:
+            planned = shots.for_case(_plan(options, manifest), options.case, options.seed)
+            keys = dict(zip(sorted({r.tenant for r in planned}), cycle(options.keys)))
+            measured = shots.shots_of(planned, model, salt, keys)
+            primers = shots.shots_of(shots.priming(planned), model, salt, keys)
+        manifest.requests, manifest.window_s = len(measured), round(measured[-1].at, 3)
+
+        unrelated = shots.shots_of(shots.warm_up(options.warm_up), model, salt)
+        unrelated = [replace(shot, headers=headers) for shot in unrelated]
+        warm_up = await _unmeasured(http, options.url, "warming up", unrelated)
+        if warm_up and sum(warm_up.failures.values()) == warm_up.requests:
+            causes = ", ".join(warm_up.failures)
+            raise ConfigError(f"{options.url} failed every warm-up request: {causes}")
+        is_warm = options.case == "warm"
+        priming = await _unmeasured(http, options.url, "priming", primers if is_warm else [])
+        counters = Counters(http, replicas)
+        with progress("measuring", len(measured)) as advance:
+            async with counters.counting():
+                results = await client.play(http, [options.url], measured, advance)
+    return Run(FORMAT, manifest, summarise(results), counters.figures(), priming, results)
+
+
+def _plan(options: Options, manifest: Manifest) -> list[Planned]:
+    if options.trace:
+        manifest.workload = _file_label(options.trace)
+        planned = read_trace(options.trace)[: options.requests]
+        return at_rate(planned, options.rate) if options.rate else planned
+    cache_tokens = options.fleet_cache_tokens or manifest.fleet_cache_tokens
+    if not cache_tokens:
+        raise ConfigError(
+            "The workload is sized against the fleet's cache, and its size is not known here. "
+            "Give --admin-url, --replica or --fleet-cache-tokens."
+        )
+    size = Size(cache_tokens, options.prompt_tokens, options.output_tokens, options.working_set)
+    manifest.size = asdict(size)
+    return plan(
+        options.workload, size, options.requests, options.rate or DEFAULT_RATE, options.seed
+    )
+
+
+async def _unmeasured(
+    http: aiohttp.ClientSession, url: str, purpose: str, queue: list[client.Shot]
+) -> Summary | None:
+    if not queue:
+        return None
+    results: list[client.Result] = []
+    start, remaining = time.monotonic(), iter(queue)
+
+    async def send_in_turn() -> None:
+        for shot in remaining:
+            at = time.monotonic() - start
+            (result,) = await client.play(http, [url], [replace(shot, at=0)], advance)
+            result.at = at
+            results.append(result)
+
+    with progress(purpose, len(queue)) as advance:
+        await asyncio.gather(*(send_in_turn() for _ in range(_UNMEASURED_AT_ONCE)))
+    return summarise(results)
+
+
+async def _describe(
+    http: aiohttp.ClientSession,
+    options: Options,
+    model: str,
+    replicas: list[str],
+    headers: dict[str, str],
+) -> Manifest:
+    manifest = Manifest(
+        label="",
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        engine_version=(await _get_json(http, f"{replicas[0]}/version")).get("version"),
+        model=model,
+        case=options.case,
+        workload=options.workload,
+        seed=options.seed,
+        warm_up_requests=options.warm_up,
+        requests=0,
+        window_s=0,
+    )
+    counters = Counters(http, replicas)
+    await counters.poll()
+    engines = [engine for page in counters.pages.values() for engine in page.engines.values()]
+    if len(counters.pages) == len(replicas):
+        manifest.replicas = len(engines)
+        manifest.prefix_caching, manifest.block_tokens = engines[0].caching, engines[0].block_tokens
+        if all(engine.cache_tokens for engine in engines):
+            manifest.fleet_cache_tokens = sum(engine.cache_tokens or 0 for engine in engines)
+    cards = (await _get_json(http, f"{options.url}/v1/models", headers)).get("data", ())
+    if root := next((card.get("root") for card in cards if card.get("id") == model), None):
+        given = ModelSettings(chat_template=options.chat_template)
+        try:
+            spec = await asyncio.to_thread(find_tokenizer, root, given)
+        except (TokenizerMissing, OSError, ValueError):
+            return manifest
+        manifest.tokenizer_digest, manifest.template_digest = spec.scheme[:16], spec.scheme[16:]
+    return manifest
+
+
+async def _get_json(
+    http: aiohttp.ClientSession, url: str, headers: dict[str, str] | None = None
+) -> dict[str, Any]:
+    """Empty where the endpoint does not offer it."""
+    try:
+        async with asyncio.timeout(10), http.get(url, headers=headers) as reply:
+            found = await reply.json() if reply.status == 200 else {}
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _file_label(path: Path) -> str:
+    return f"file {xxh3_64_hexdigest(read_any_text(path).encode())}"

@@ -1,0 +1,149 @@
+"""An open-loop client: requests leave on time whether or not earlier ones have been answered."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from router.config.base import ConfigError
+
+
+@dataclass(slots=True)
+class Shot:
+    at: float
+    body: Callable[[], dict[str, Any]]  # made just in time, so a long run need not fit in memory
+    tenant: str = ""
+    headers: dict[str, str] = field(default_factory=dict)
+    expected: str | None = None
+
+
+class Result(msgspec.Struct):
+    """One request's measurements, with none of its text. Times count from when it was due."""
+
+    at: float
+    tenant: str = ""
+    error: str = ""
+    first_token_s: float | None = None
+    total_s: float | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    correct: bool | None = None
+
+
+class StreamReading:
+    """Follows a chat stream, line by line."""
+
+    def __init__(self, result: Result) -> None:
+        self._result = result
+        self._is_finished = False
+        self.text: list[str] = []
+
+    def feed(self, line: bytes, elapsed_s: float) -> None:
+        result = self._result
+        if not line.startswith(b"data:") or b"{" not in line:
+            return
+        chunk = msgspec.json.decode(line[5:])
+        if chunk.get("error"):
+            result.error = "error event"
+        for choice in chunk.get("choices") or ():
+            delta = choice.get("delta") or {}
+            if result.first_token_s is None and any(v for k, v in delta.items() if k != "role"):
+                result.first_token_s = elapsed_s
+            self.text.append(delta.get("content") or "")
+            self._is_finished |= choice.get("finish_reason") not in (None, "abort", "error")
+        if usage := chunk.get("usage"):
+            result.prompt_tokens = usage.get("prompt_tokens")
+            result.output_tokens = usage.get("completion_tokens")
+            result.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+
+    def end(self, elapsed_s: float) -> None:
+        self._result.total_s = elapsed_s
+        if not self._is_finished:
+            self._result.error = self._result.error or "incomplete stream"
+
+
+def streaming(body: dict[str, Any]) -> dict[str, Any]:
+    return {**body, "stream": True, "stream_options": {"include_usage": True}}
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def session(timeout_s: float = 300) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)  # vLLM closes idle ones at 5 s
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(timeout_s))
+
+
+async def first_model(http: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> str:
+    try:
+        async with http.get(f"{url}/v1/models", headers=headers) as reply:
+            if reply.status != 200:
+                fix = "check the key" if reply.status in (401, 403) else "give --model"
+                raise ConfigError(f"{url}/v1/models answered {reply.status}; {fix}")
+            return str(json.loads(await reply.read())["data"][0]["id"])
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise ConfigError(f"{url} cannot be reached: {error or 'it timed out'}") from None
+    except (ValueError, LookupError, TypeError):
+        raise ConfigError(f"{url}/v1/models lists no model; give --model") from None
+
+
+async def play(
+    http: aiohttp.ClientSession,
+    urls: Sequence[str],
+    shots: Sequence[Shot],
+    on_result: Callable[[Result], object] = lambda result: None,
+) -> list[Result]:
+    """Sends each shot at its time, to the URLs in turn. Failures are results too."""
+    start = time.monotonic()
+    tasks = []
+    async with asyncio.TaskGroup() as group:
+        for index, shot in enumerate(shots):
+            body = msgspec.json.encode(streaming(shot.body()))
+            await asyncio.sleep(start + shot.at - time.monotonic())
+            url = urls[index % len(urls)]
+            tasks.append(
+                group.create_task(_fire(http, url, shot, body, start + shot.at, on_result))
+            )
+    return [task.result() for task in tasks]
+
+
+async def _fire(
+    http: aiohttp.ClientSession,
+    url: str,
+    shot: Shot,
+    body: bytes,
+    due: float,
+    on_result: Callable[[Result], object],
+) -> Result:
+    result = Result(shot.at, shot.tenant)
+    reading = StreamReading(result)
+    headers = {"Content-Type": "application/json", **shot.headers}
+    try:
+        async with http.post(f"{url}/v1/chat/completions", data=body, headers=headers) as reply:
+            if reply.status == 200:
+                async for line in reply.content:
+                    reading.feed(line, max(0.0, time.monotonic() - due))
+            else:
+                result.error = f"http {reply.status}"
+    except (aiohttp.ClientError, TimeoutError) as error:
+        result.error = type(error).__name__
+    except (msgspec.DecodeError, AttributeError, TypeError, ValueError):
+        result.error = "malformed stream"
+    reading.end(time.monotonic() - due)
+    if shot.expected is not None:
+        result.correct = not result.error and _plain(shot.expected) in _plain("".join(reading.text))
+    on_result(result)
+    return result
+
+
+def _plain(text: str) -> str:
+    """Padded with spaces, so that "4" is not found in "42"."""
+    words = "".join(c if c.isalnum() else f" {c} " for c in text.casefold()).split()
+    return f" {' '.join(words)} "

@@ -1,0 +1,79 @@
+"""`warmroute demo`: the same chats through round robin and `warm`, on simulated replicas."""
+
+import asyncio
+import contextlib
+import json
+import shlex
+import signal
+import tempfile
+from pathlib import Path
+
+from router.lab import client, processes
+from router.lab.bench.shots import shots_of
+from router.lab.bench.summary import Summary, summarise
+from router.lab.display import number, percent, print_table, progress
+from router.lab.engine import EngineSpec
+from router.lab.sim_replica import MODEL
+from router.lab.words import write_tokenizer
+from router.lab.workloads import Size, plan
+
+REPLICAS = 4
+RATE = 24.0
+SPEC = EngineSpec(cache_tokens=40_000, step_s=0.01, prefill_tokens_per_s=12_000)
+SIZE = Size(REPLICAS * SPEC.cache_tokens, prompt_tokens=2000, output_tokens=12, working_set=0.5)
+
+
+def run_demo(seconds: float, keep: bool) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the children stop too
+    planned = plan("chat", SIZE, max(1, round(RATE * seconds)), RATE, seed=1)
+    print(f"{len(planned)} turns of multi-turn chat, on {REPLICAS} simulated replicas, twice.")
+    summaries: dict[str, Summary] = {}
+    with contextlib.ExitStack() as stack:
+        tokenizer = write_tokenizer(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        last = stack.enter_context(contextlib.ExitStack())
+        for policy in ("round-robin", "warm"):
+            last.close()
+            ports = processes.free_ports(REPLICAS)
+            fleet = last.enter_context(processes.sim_replicas(tokenizer, ports, SPEC))
+            router = last.enter_context(
+                processes.router(fleet.urls, "--policy", policy, "--decision-headers")
+            )
+            summaries[policy] = asyncio.run(_play(router.url, policy, shots_of(planned, MODEL)))
+        _report(summaries)
+        if keep:
+            _stay_up(router)
+    return int(any(summary.failures for summary in summaries.values()))
+
+
+async def _play(url: str, policy: str, shots: list[client.Shot]) -> Summary:
+    with progress(f"{policy:11}", len(shots)) as advance:
+        async with client.session() as http:
+            return summarise(await client.play(http, [url], shots, advance))
+
+
+def _report(summaries: dict[str, Summary]) -> None:
+    runs = summaries.values()
+    print_table(
+        ["", *summaries],
+        [
+            ["Token reuse", *(percent(run.token_reuse) for run in runs)],
+            *(
+                [f"First token {p}, ms", *(number(run.first_token_ms[p]) for run in runs)]
+                for p in ("p50", "p90", "p99")
+            ),
+            ["Failed requests", *(sum(run.failures.values()) for run in runs)],
+        ],
+    )
+    print("The router is real and the figures are measured; the replicas are simulated.")
+
+
+def _stay_up(router: processes.Running) -> None:
+    body = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]}
+    print(f"\nThe router stays up until Ctrl-C. Its status page: {router.admin_url}/\n")
+    print(
+        f"curl -i {router.url}/v1/chat/completions -H 'Content-Type: application/json' "
+        f"-d {shlex.quote(json.dumps(body))}",
+        flush=True,
+    )
+    with contextlib.suppress(KeyboardInterrupt):
+        router.process.wait()
