@@ -143,6 +143,7 @@ class Router:
             self.port = await self._listen(stack, api_runner, settings.port)
             self._api_runner = api_runner
             self._start_background_work(http)
+            self._spawn(self.proxy.uploads.drop_mute_connections(api))
             log.info(
                 "serving on %s:%d, admin on port %d", settings.host, self.port, self.admin_port
             )

@@ -154,6 +154,7 @@ class Monitor:
         replica.incarnation = server.endpoint.uid + server.page.started
         known_size = server.endpoint.cache_tokens or engine.cache_tokens or replica.cache_tokens
         replica.cache_tokens = 0 if engine.caching is False else known_size
+        replica.block_tokens = engine.block_tokens or replica.block_tokens
         report = EngineReport(
             running=values["num_requests_running"],
             waiting=values["num_requests_waiting"],

@@ -54,7 +54,7 @@ class Exchange:
             try:
                 fresh = await self._connections.open(server)
             except OSError:
-                raise AttemptFailed("reset" if reused else "refused") from None
+                raise AttemptFailed("refused" if reused is None else "reset") from None
             if self.aborted or not await self._ask(fresh):
                 fresh.abort()
                 raise AttemptFailed(self.aborted or "reset")
@@ -69,12 +69,12 @@ class Exchange:
 
     def abort(self, cause: Cause) -> None:
         self.aborted = cause
-        if self._connection and self._connection.transport:
+        if self._connection is not None and self._connection.transport:
             self._connection.transport.abort()
 
     def close(self, now: float) -> None:
         """A connection with a reply still on it is dropped, which makes vLLM stop generating."""
-        if connection := self._connection:
+        if (connection := self._connection) is not None:
             self._connection = None
             if self.chunks and self.payload.at_eof():
                 self._connections.give_back(self.seat.server, connection, now)

@@ -66,7 +66,7 @@ def export_gauges(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> Non
 
     def queued_seconds() -> float:
         live = [replica for replica in fleet.seats if is_up(replica)]
-        tokens = dispatcher.queue.tokens + sum(replica.prefill for replica in live)
+        tokens = dispatcher.queue.tokens + sum(replica.own.prefill for replica in live)
         return tokens * len(live) / sum(replica.prefill_rate for replica in live) if live else 0
 
     per_replica("up", "1 if the replica gets requests.", is_up)
@@ -82,7 +82,7 @@ def export_gauges(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> Non
     metrics.gauge("queue_tokens", "Their uncached tokens.", lambda: dispatcher.queue.tokens)
     metrics.gauge(
         "queued_work_seconds",
-        "Replica-seconds of prefill that wait in this router and in the replicas.",
+        "Replica-seconds of prefill that this router holds or has sent. Sum it over routers.",
         queued_seconds,
     )
     metrics.gauges(

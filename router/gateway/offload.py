@@ -31,10 +31,11 @@ _CHUNK_BYTES = 256 << 10
 
 
 def _allow(seconds: float) -> Tick:
-    deadline = time.perf_counter() + seconds
+    """Counts CPU time, which a busy node cannot inflate, once the cheaper wall clock says to."""
+    earliest, deadline = time.perf_counter() + seconds, time.thread_time() + seconds
 
     def tick() -> None:
-        if time.perf_counter() > deadline:
+        if time.perf_counter() > earliest and time.thread_time() > deadline:
             raise OutOfTime
 
     return tick

@@ -52,6 +52,7 @@ class Proxy:
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         record = Record(headers.request_id(request), time.monotonic())
+        self.uploads.heard.add(request.protocol)
         span, traceparent = self.tracing.start(request.headers) if self.tracing else (None, "")
         route, response_id = find_route(request.rel_url.raw_path)
         try:

@@ -1,6 +1,7 @@
 """Reads request bodies within limits on size, time and the total held in memory."""
 
 import asyncio
+import time
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -14,6 +15,20 @@ class Uploads:
         self.limits = limits
         self.timeout_s = timeout_s
         self.buffered = 0
+        self.heard: set[object] = set()  # connections that have sent a request's headers
+
+    async def drop_mute_connections(self, server: web.Server) -> None:
+        """aiohttp would give a new connection the whole keep-alive time to finish its headers."""
+        deadlines: dict[web.RequestHandler, float] = {}
+        while True:
+            await asyncio.sleep(min(self.timeout_s, 2))
+            now, connections = time.monotonic(), set(server.connections)
+            self.heard &= connections
+            mute = connections - self.heard
+            deadlines = {c: deadlines.get(c, now + self.timeout_s) for c in mute}
+            for connection in mute:
+                if now > deadlines[connection]:
+                    connection.force_close()
 
 
 class Upload:

@@ -16,7 +16,7 @@ from router.fleet.server import Server
 IDLE_S = 3.0  # vLLM closes idle connections at 5 s
 READ_BUFFER_BYTES = 32 << 10  # reading pauses at twice this, which bounds a slow client's cost
 
-Connection = ResponseHandler
+Connection = ResponseHandler  # also a queue, and so falsy when idle: compare it with None
 
 
 class Connections:

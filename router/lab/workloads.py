@@ -84,16 +84,24 @@ def _sessions(
     mean_history = (sum(turn_size) / 2 + 0.03) * (sum(turns) / 4 + 0.5)
     weights = [1 / rank for rank in range(1, len(openings) + 1)]
     tenants = rng.choices(list(openings), weights, k=size.how_many(mean_history))
-    histories = [openings[tenant] for tenant in tenants]
-    left = [rng.randint(1, turns[1]) for _ in tenants]  # out of step from the start
+
+    def session(user: int, under_way: bool = False) -> Iterator[Planned]:
+        length, history = rng.randint(*turns), openings[tenants[user]]
+        # Were all to start together, histories would grow in step and load would come in waves.
+        first = rng.randrange(length) if under_way else 0
+        for turn in range(length):
+            parts = (*history, _part(rng, "user", size.prompt(rng.uniform(*turn_size))))
+            if turn >= first:
+                yield Planned(parts, size.output(rng), tenants[user], f"user{user}")
+            history = (*parts, _part(rng, "assistant", size.prompt(0.03)))
+
+    sessions = [session(user, under_way=True) for user in range(len(tenants))]
     while True:
         for user in rng.sample(range(len(tenants)), len(tenants)):
-            parts = (*histories[user], _part(rng, "user", size.prompt(rng.uniform(*turn_size))))
-            yield Planned(parts, size.output(rng), tenants[user], f"user{user}")
-            histories[user] = (*parts, _part(rng, "assistant", size.prompt(0.03)))
-            left[user] -= 1
-            if not left[user]:
-                histories[user], left[user] = openings[tenants[user]], rng.randint(*turns)
+            if (request := next(sessions[user], None)) is None:
+                sessions[user] = session(user)
+                request = next(sessions[user])
+            yield request
 
 
 def chat(rng: random.Random, size: Size) -> Iterator[Planned]:

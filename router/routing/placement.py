@@ -124,9 +124,10 @@ class Placer:
             return
         if replica.engine_waiting:
             replica.engine_waiting -= 1
-        # vLLM frees a request's blocks when it ends, and caches its output with them.
+        # vLLM frees a request's blocks when it ends, and caches the full ones, output and all.
         named = len(chain) // WIDTH * self.occupancy.stride
-        unnamed = max(0, prompt.tokens - named + output_tokens) // 16 * 16
+        block = replica.block_tokens
+        unnamed = max(0, (prompt.tokens + output_tokens) // block * block - named)
         self.occupancy.record(replica, chain, unnamed)
         if self.listener and unnamed:
             self.listener.recorded(replica, b"", unnamed)

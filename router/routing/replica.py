@@ -18,6 +18,7 @@ NO_LOAD = Load()
 class Replica:
     __slots__ = (
         "_others",
+        "block_tokens",
         "cache_tokens",
         "engine_waiting",
         "incarnation",
@@ -37,6 +38,7 @@ class Replica:
         self.name = name
         self.incarnation = ""  # changes when the engine restarts; empty if it does not say
         self.cache_tokens = cache_tokens
+        self.block_tokens = 16
         self.max_prompt_tokens: int | None = None
         self.weight = weight
         self.share = weight  # the weight, corrected for measured speed and a gradual start

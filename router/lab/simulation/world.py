@@ -67,6 +67,8 @@ class _Router:
             limits = setup.limits
         size = 1 << 60 if setup.policy in baselines.NEVER_EVICTS else setup.engine.cache_tokens
         self.pool = Pool([Replica(name, size * setup.engine.caching) for name in world.gpus])
+        for replica in self.pool.replicas:
+            replica.block_tokens = grain
         self.paces = [Pace(replica) for replica in self.pool.replicas]
         self.placer.set_members(self.pool.replicas)
         self.dispatcher = Dispatcher(self.placer, limits)
