@@ -60,6 +60,7 @@ class SimReplica:
         app.router.add_get("/v1/responses/{id}", self._stored_response)
         for path in REPLIES:
             app.router.add_post(path, self._generate)
+            app.router.add_post(f"{path}/render", self._render)
         app.cleanup_ctx.append(self._run_engines)
         return app
 
@@ -87,6 +88,11 @@ class SimReplica:
         cards = [{**card, "id": self.model, "root": self._root, "max_model_len": size}]
         cards += [{**card, "id": a, "root": a, "parent": self.model} for a in self._adapters]
         return web.json_response({"object": "list", "data": cards})
+
+    async def _render(self, http: web.Request) -> web.Response:
+        """Some other routers ask the replica for token ids."""
+        ids = self._token_ids(http.path.removesuffix("/render"), Body(await http.read()))
+        return web.json_response({"token_ids": ids})
 
     async def _stored_response(self, request: web.Request) -> web.Response:
         if stored := self._responses.get(request.match_info["id"]):
@@ -155,9 +161,7 @@ class SimReplica:
             if previous not in self._responses:
                 raise ApiError(404, "not_found", "Response not found.")
             body.drop("previous_response_id")
-        read = ROUTES[path].read
-        assert read
-        ids = self._encoder.token_ids(read(body, unlimited)[0])
+        ids = self._token_ids(path, body)
         limits = (body.get(f"max_{name}tokens") for name in ("completion_", "output_", ""))
         output = max(1, int(next(filter(None, limits), DEFAULT_OUTPUT_TOKENS)))
         if not ids or len(ids) + output > self.spec.cache_tokens:
@@ -165,6 +169,11 @@ class SimReplica:
         answer = (self._answer_ids * (output // len(self._answer_ids) + 1))[:output]
         blocks = block_ids(digest(model, salt), ids + answer, self.spec.block_tokens)
         return Request(blocks, len(ids), output)
+
+    def _token_ids(self, path: str, body: Body) -> list[int]:
+        read = ROUTES[path].read
+        assert read
+        return self._encoder.token_ids(read(body, unlimited)[0])
 
     def salt_of(self, path: str, body: Body) -> str:
         salt = body.get("cache_salt")

@@ -10,6 +10,7 @@ from router.routing.replica import Replica
 
 # One engine step's budget. A shorter backlog would leave steps half empty.
 _MIN_BACKLOG_TOKENS = 2048
+_OVERTAKEN_FOR = 4  # times a request's own prefill time
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Dispatcher:
         """Queues the job. Its `deliver` is called once, perhaps before this returns."""
         _, held = self.placer.choose(job.prompt, job.pool.replicas)
         job.arrived_at, job.work = now, max(1, job.prompt.tokens - held)
-        job.rank = now
+        # Short prefills go first, and a long one is overtaken only for a bounded time.
+        job.rank = now + _OVERTAKEN_FOR * job.work / job.pool.replicas[0].prefill_rate
         self.queue.add(job)
         self.release(now)
         if len(self.queue) > self._limits.max_requests:

@@ -14,6 +14,8 @@ from router.routing.replica import Replica
 _RECENT_REQUESTS = 256
 _RECENT_REQUESTS_PER_REPLICA = 8
 _MIN_POPULAR_REQUESTS = 4
+# It stays so until it has this many holders for each 1/N. More copies would only waste cache.
+_HOLDERS_PER_SHARE = 1.5
 
 _REUSED = 1  # stamps are even; a holder's has this bit once a second use has passed through
 
@@ -45,7 +47,7 @@ class _Cache:
 
 class Match(NamedTuple):
     held: dict[Replica, int]  # tokens of the prompt that each replica holds
-    popular: int  # tokens of its opening that many recent requests carry
+    popular: int  # tokens of its opening that have too few holders for their traffic
 
 
 class Snapshot(NamedTuple):
@@ -91,8 +93,8 @@ class Occupancy:
             offset += _shared_bytes(node.run, chain, offset)
             tokens = offset // WIDTH * self.stride
             held.update(dict.fromkeys(node.holders, tokens))
-            if node.heat > threshold and self._heat(node) > threshold:
-                popular = tokens
+            if node.heat > threshold and (shares := self._heat(node) / threshold) > 1:
+                popular = tokens if len(node.holders) < _HOLDERS_PER_SHARE * shares else popular
             if offset < node.end:
                 break
         return Match(held, popular)

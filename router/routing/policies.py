@@ -12,13 +12,17 @@ from router.routing.ring import Ring
 PolicyName = Literal["warm", "prefix-hash", "least-load", "round-robin"]
 Reason = Literal["warm", "ring", "overload", "least_load", "no_prefix", "round_robin", "pinned"]
 
+# Per new token, how much more load a ring home may carry than the least loaded replica.
+_HOME_SLACK = 0.1
+
 
 @dataclass(frozen=True)
 class Tuning:
     """Costs are in tokens of prefill. docs/benchmarks.md says where the defaults were measured."""
 
-    miss_cost: float = 8.0  # a recomputed token also delays others and evicts their blocks
+    miss_cost: float = 16.0  # a recomputed token also delays others and evicts their blocks
     in_flight_cost: float = 0.15  # per token of a request that is still running
+    stall_cost: float = 0.15  # per new token, for each running request that its prefill holds up
     hash_window_tokens: int = 512
     hash_load_factor: float = 1.25
 
@@ -56,9 +60,12 @@ class LeastLoad:
     def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
         return Choice(self.cheapest(candidates, self.loads(candidates)), "least_load")
 
-    def loads(self, candidates: Sequence[Replica]) -> list[float]:
-        in_flight = self._tuning.in_flight_cost
-        return [(r.prefill + in_flight * r.tokens) / r.share for r in candidates]
+    def loads(self, candidates: Sequence[Replica], per_request: float = 0) -> list[float]:
+        per_token = self._tuning.in_flight_cost
+        return [
+            (r.prefill + per_token * r.tokens + per_request * r.requests) / r.share
+            for r in candidates
+        ]
 
     def cheapest(self, candidates: Sequence[Replica], costs: list[float]) -> Replica:
         lowest = min(costs)
@@ -98,25 +105,24 @@ class Warm:
         self.peers_unheard = False  # other routers are placing requests that we do not hear of
 
     def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
-        loads = self._least_load.loads(candidates)
         if not prompt.chain:
-            return Choice(self._least_load.cheapest(candidates, loads), "no_prefix")
+            return Choice(self._least_load(prompt, match, candidates).replica, "no_prefix")
         held, popular = match
         depths = [held.get(replica, 0) for replica in candidates]
-        deepest = max(depths)
+        deepest, miss_cost = max(depths), self._tuning.miss_cost
+        new_tokens = max(0, prompt.tokens - max(deepest, popular))
+        loads = self._least_load.loads(candidates, self._tuning.stall_cost * new_tokens)
         if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
             # A peer may have begun this conversation, and would have sent it to the same home.
             home = self._ring.home(prompt.opening, candidates)
-            slack = self._tuning.miss_cost * (prompt.tokens - max(deepest, popular))
-            return self._home_within(slack, home, candidates, loads)
+            return self._home_within(miss_cost * new_tokens, home, candidates, loads)
         if deepest <= popular or deepest == min(depths):
-            new_tokens = prompt.tokens - max(deepest, popular)
             home = self._ring.home(self._ring_key(prompt, deepest), candidates)
-            # Under one request's worth, so that a burst still spreads evenly.
-            return self._home_within(new_tokens / 2, home, candidates, loads)
+            choice = self._home_within(_HOME_SLACK * new_tokens, home, candidates, loads)
+            is_known = deepest > popular and deepest >= new_tokens
+            return Choice(choice.replica, "warm") if is_known else choice
 
-        # A popular opening is soon held everywhere, so missing it costs only this request's wait.
-        miss_cost = self._tuning.miss_cost
+        # A popular opening needs more holders, so missing it costs only this request's wait.
         costs = [
             load - (miss_cost * (depth - popular) if depth > popular else depth - popular)
             for load, depth in zip(loads, depths, strict=True)
@@ -134,7 +140,7 @@ class Warm:
     def _home_within(
         self, slack: float, home: Replica, candidates: Sequence[Replica], loads: list[float]
     ) -> Choice:
-        if loads[candidates.index(home)] <= min(loads) + max(0, slack):
+        if loads[candidates.index(home)] <= min(loads) + slack:
             return Choice(home, "ring")
         return Choice(self._least_load.cheapest(candidates, loads), "least_load")
 

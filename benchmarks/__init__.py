@@ -1,0 +1,1 @@
+"""Speed and memory figures. docs/benchmarks.md gives each command and its current result."""

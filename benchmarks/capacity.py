@@ -1,0 +1,131 @@
+"""Simulated capacity of `warm` against the best peer rule, least load and a pooled cache."""
+
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import groupby, product
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+from matplotlib.figure import Figure
+
+from router.lab.display import print_table, progress
+from router.lab.engine import EngineSpec
+from router.lab.simulation.arrivals import arrivals_of
+from router.lab.simulation.baselines import PEER_RULES, POOLED
+from router.lab.simulation.capacity import RESOLUTION, Slo, capacity, carries, rate_of, summarise
+from router.lab.simulation.world import Setup, World
+from router.lab.statistics import geometric_mean
+from router.lab.trace import read_trace
+from router.lab.workloads import WORKLOADS, Size, plan
+
+FLEETS = ((8, 230_400), (8, 460_800), (32, 230_400), (32, 460_800))
+TOKENS_PER_REQUEST = 1200  # of the fleet's cache, so that a run turns the cache over
+
+
+class Cell(NamedTuple):
+    workload: str
+    replicas: int
+    cache_tokens: int
+    seed: int
+
+
+class Ratios(NamedTuple):
+    peer: float
+    pooled: float
+    p99: float  # of first-token time, ours over the best peer rule's, at that rule's capacity
+    least_load: float | None
+    best_rule: str
+
+
+def compare(cell: Cell) -> Ratios:
+    fleet_tokens, slo = cell.replicas * cell.cache_tokens, Slo()
+    if cell.workload in WORKLOADS:
+        planned = plan(
+            cell.workload, Size(fleet_tokens), fleet_tokens // TOKENS_PER_REQUEST, 1, cell.seed
+        )
+    else:
+        planned = read_trace(Path(cell.workload))[:6000]
+    arrivals = arrivals_of(planned, 512)
+    engine = EngineSpec(cache_tokens=cell.cache_tokens, block_tokens=512)
+    warm = Setup(replicas=cell.replicas, engine=engine, seed=cell.seed)
+    pooled = capacity(replace(warm, policy=POOLED), arrivals, slo, 3 * cell.replicas)
+    ours = capacity(warm, arrivals, slo, pooled / RESOLUTION, RESOLUTION)
+    best, best_rule = 0.0, ""
+    for rule in reversed(PEER_RULES):
+        setup = replace(warm, policy=rule)
+        if not best or carries(setup, arrivals, best * RESOLUTION, slo):
+            best, best_rule = (
+                capacity(setup, arrivals, slo, best * RESOLUTION or ours, RESOLUTION),
+                rule,
+            )
+    runs = (
+        World(s).run(arrivals, rate_of(arrivals) / best)
+        for s in (warm, replace(warm, policy=best_rule))
+    )
+    our_p99, their_p99 = (summarise(run, slo)["first_token_ms"]["p99"] for run in runs)
+    least_load = None
+    if cell.workload == "unique":
+        least_load = ours / capacity(
+            replace(warm, policy="least-load"), arrivals, slo, ours, RESOLUTION
+        )
+    return Ratios(ours / best, ours / pooled, our_p99 / their_p99, least_load, best_rule)
+
+
+def plot(results: dict[str, list[Ratios]], path: Path) -> None:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    panels = zip(
+        figure.subplots(1, 2, sharey=True), ("the best peer rule", "one pooled cache"), strict=True
+    )
+    for index, (axes, title) in enumerate(panels):
+        for place, ratios in enumerate(results.values()):
+            values = [float(ratio[index] or 0) for ratio in ratios]
+            axes.scatter(values, [place] * len(values), 14, "#6b7785", alpha=0.4)
+            axes.scatter(geometric_mean(values), place, 60, "#d9772b", marker="D")
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(f"Capacity over {title}", loc="left")
+        axes.set_yticks(range(len(results)), list(results))
+        axes.set_ylim(len(results) - 0.5, -0.5)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("Simulated. Dots are fleets and seeds; diamonds are geometric means.", size=9)
+    figure.savefig(path, dpi=110)
+
+
+def main(
+    trace: Annotated[list[Path] | None, typer.Option(help="Also replay this trace.")] = None,
+    seeds: int = 3,
+    picture: Annotated[Path | None, typer.Option(help="Where to save the plot.")] = None,
+    jobs: int = 2,
+) -> None:
+    workloads = [*WORKLOADS, *map(str, trace or ())]
+    cells = [
+        Cell(w, *fleet, seed) for w, fleet, seed in product(workloads, FLEETS, range(1, seeds + 1))
+    ]
+    found = []
+    with ProcessPoolExecutor(jobs) as pool, progress("simulating", len(cells)) as advance:
+        for ratios in pool.map(compare, cells):
+            found.append(ratios)
+            advance()
+    pairs = groupby(zip(cells, found, strict=True), lambda pair: Path(pair[0].workload).stem)
+    results = {name: [ratios for _, ratios in group] for name, group in pairs}
+    rows = []
+    for name, group in {**results, "all": found}.items():
+        rules = [ratios.best_rule for ratios in group]
+        peer, pooled, p99 = ([float(r[n] or 0) for r in group] for n in range(3))
+        spans = (
+            f"{geometric_mean(v):.2f} ({min(v):.2f}-{max(v):.2f})" for v in (peer, pooled, p99)
+        )
+        rows.append([name, *spans, max(rules, key=rules.count)])
+    print_table(
+        ["", "Over the best peer rule", "Over pooled", "p99 first token", "Most often best"], rows
+    )
+    unique = [ratios.least_load for ratios in found if ratios.least_load]
+    print(
+        f"Over least-load on unique prompts: {geometric_mean(unique):.3f} ({min(unique):.2f}-{max(unique):.2f})"
+    )
+    if picture:
+        plot(results, picture)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,122 @@
+"""A router's own CPU per request and per chunk, and the latency that it adds, against SMG's."""
+
+import asyncio
+import contextlib
+import json
+import random
+import time
+from collections import defaultdict
+from pydoc_data.topics import topics
+from statistics import median
+
+import aiohttp
+import typer
+import uvloop
+
+from benchmarks.common import SECRET, config_flags, cpu_seconds, scratch, tenants
+from benchmarks.peers import peer
+from benchmarks.stub_replica import stream_fields, stub_replicas
+from router.lab import client, processes
+from router.lab.display import print_table
+from router.lab.statistics import percentile
+from tests.rig.redis import RedisServer
+from tests.rig.vllm import MODEL
+
+SMG = "SMG cache_aware"
+AT_ONCE, CHUNKS = 8, 250
+REQUESTS = {1: 1200, 32: 500, 256: 100}  # in a round, by kilobytes
+WORDS = " ".join(topics.values()).split()  # English prose and code, from Python's own help
+HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer acme"}
+
+
+def text(rng: random.Random, size: int) -> str:
+    """Runs of 40 words from random places, so that no two texts are alike for long."""
+    starts = (rng.randrange(len(WORDS)) for _ in range(size // 120 + 2))
+    return " ".join(word for start in starts for word in WORDS[start : start + 40])[:size]
+
+
+def bodies(kilobytes: int, count: int, seen: float = 7 / 8) -> list[bytes]:
+    size, rng = kilobytes * 1024, random.Random()
+    openings = [text(random.Random(n), int(size * seen)) for n in range(4)]
+    turns = ((rng.choice(openings), text(rng, size - int(size * seen))) for _ in range(count))
+    chats = ([{"role": "system", "content": a}, {"role": "user", "content": b}] for a, b in turns)
+    return [json.dumps({"model": MODEL, "messages": messages}).encode() for messages in chats]
+
+
+def streams(chunks: int, count: int) -> list[bytes]:
+    body = {
+        **stream_fields(chunks, 4),
+        "model": MODEL,
+        "messages": [{"role": "user", "content": "Hi"}],
+    }
+    return [json.dumps(body).encode()] * count
+
+
+async def send(
+    http: aiohttp.ClientSession, url: str, queue: list[bytes], at_once: int
+) -> list[float]:
+    remaining, seconds = iter(queue), []
+
+    async def in_turn() -> None:
+        for body in remaining:
+            began = time.perf_counter()
+            async with http.post(f"{url}/v1/chat/completions", data=body, headers=HEADERS) as reply:
+                reply.raise_for_status()
+                await reply.read()
+            seconds.append(time.perf_counter() - began)
+
+    await asyncio.gather(*(in_turn() for _ in range(at_once)))
+    return seconds
+
+
+async def compare(routers: dict[str, processes.Running], replica: str, rounds: int) -> None:
+    cpu: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    latency: dict[str, list[float]] = defaultdict(list)
+    async with client.session() as http:
+        # Routers take turns within each round, so that the machine's noise falls on all alike.
+        for _ in range(rounds + 1):
+            cases = {f"{kb} KB": (bodies(kb, n), n, AT_ONCE) for kb, n in REQUESTS.items()}
+            cases["32 KB, all new"] = (bodies(32, 150, seen=0), 150, AT_ONCE)
+            cases["Streamed chunk"] = (streams(CHUNKS, 32), 32 * CHUNKS, 32)
+            for case, (queue, units, at_once) in cases.items():
+                for name, router in routers.items():
+                    before = cpu_seconds(router.process.pid)
+                    await send(http, router.url, queue, at_once)
+                    cpu[case][name].append(1e6 * (cpu_seconds(router.process.pid) - before) / units)
+            for name, url in {"direct": replica, **{n: r.url for n, r in routers.items()}}.items():
+                latency[name] += (await send(http, url, bodies(32, 160), 1))[10:]
+
+    def cell(costs: dict[str, list[float]], name: str) -> str:
+        ratios = [ours / theirs for ours, theirs in zip(costs[name], costs[SMG], strict=True)][1:]
+        spread = f" ({median(ratios):.2f}x; {min(ratios):.2f}-{max(ratios):.2f})" * (name != SMG)
+        return f"{median(costs[name][1:]):,.0f}{spread}"
+
+    def added(name: str, percent: int) -> str:
+        through, direct = (percentile(latency[key], percent) or 0 for key in (name, "direct"))
+        return f"{1e6 * (through - direct):,.0f}"
+
+    rows = [
+        [f"CPU, {case}", *(cell(costs, name) for name in routers)] for case, costs in cpu.items()
+    ]
+    rows += [[f"Added at 32 KB, p{p}", *(added(name, p) for name in routers)] for p in (50, 99)]
+    print_table(["Microseconds", *routers], rows)
+
+
+def main(rounds: int = 5) -> None:
+    with scratch() as folder, stub_replicas(4) as replicas, contextlib.ExitStack() as stack:
+        quiet = ("--log-level", "warning")
+        full = config_flags(
+            folder, tenants=tenants("acme"), redis=stack.enter_context(RedisServer(folder)).url
+        )
+        routers = {
+            SMG: stack.enter_context(peer(SMG, replicas)),
+            "warmroute": stack.enter_context(processes.router(replicas, *quiet)),
+            "with tenants and Redis": stack.enter_context(
+                processes.router(replicas, *quiet, *full, env=SECRET)
+            ),
+        }
+        uvloop.run(compare(routers, replicas[0], rounds))
+
+
+if __name__ == "__main__":
+    typer.run(main)

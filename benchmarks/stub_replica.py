@@ -1,0 +1,74 @@
+"""A replica that does no work, so that what is measured is the router.
+
+A body that starts with `stream_fields` is answered with a stream, and any other with plain JSON.
+"""
+
+import asyncio
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+
+import uvloop
+from aiohttp import web
+
+from router.lab import processes
+from router.lab.replies import ChatReply
+from router.lab.sim_fleet import listen
+from tests.rig.vllm import MODEL
+
+_REPLY = ChatReply("chatcmpl-0123456789abcdef", MODEL, 256, wants_usage=True)
+_WHOLE = json.dumps(_REPLY.whole(" one", 0, 1)).encode()
+_TOKEN, _ENDING = _REPLY.token(" one"), _REPLY.ending("", 0, 1)
+_MODELS = {
+    "object": "list",
+    "data": [{"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL}],
+}
+
+
+async def _answer(request: web.Request) -> web.StreamResponse:
+    body = await request.read()
+    if b'"cache_salt": [1]' in body[-64:]:
+        return web.json_response({"error": {"param": "cache_salt"}}, status=400)
+    if b'"stream": true' not in body[:200]:
+        return web.Response(body=_WHOLE, content_type="application/json")
+    asked = json.loads(body)
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        for _ in range(asked["max_tokens"]):
+            await response.write(_TOKEN)
+            await asyncio.sleep(asked["seed"] / 1000)
+        await response.write(_ENDING)
+    return response
+
+
+async def _get(request: web.Request) -> web.Response:
+    if request.path == "/v1/models":
+        return web.json_response(_MODELS)
+    return web.Response(status=200 if request.path in ("/health", "/metrics") else 404)
+
+
+async def _serve(ports: list[int]) -> None:
+    for port in ports:
+        app = web.Application(client_max_size=128 << 20)
+        app.router.add_post("/v1/chat/completions", _answer)
+        app.router.add_get("/{path:.*}", _get)
+        await listen(app, port)
+    await asyncio.Future()
+
+
+def stream_fields(chunks: int, gap_ms: int) -> dict[str, object]:
+    return {"stream": True, "max_tokens": chunks, "seed": gap_ms}
+
+
+@contextlib.contextmanager
+def stub_replicas(count: int) -> Iterator[list[str]]:
+    ports = processes.free_ports(count)
+    with processes.child([sys.executable, "-m", "benchmarks.stub_replica", *ports]) as process:
+        processes.wait_until_ok(f"{processes.local_url(ports[-1])}/health", process)
+        yield [processes.local_url(port) for port in ports]
+
+
+if __name__ == "__main__":
+    uvloop.run(_serve([int(port) for port in sys.argv[1:]]))

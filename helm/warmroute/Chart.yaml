@@ -1,0 +1,7 @@
+apiVersion: v2
+name: warmroute
+description: A cache-aware load balancer for vLLM replicas
+type: application
+version: 0.1.0
+appVersion: "0.1.0"
+kubeVersion: ">=1.27.0-0"

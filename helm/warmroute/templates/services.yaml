@@ -1,0 +1,28 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "warmroute.metadata" (list . "" "router") | nindent 2 }}
+  {{- with .Values.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "warmroute.selector" (list . "router") | nindent 4 }}
+  ports:
+    - name: http
+      port: {{ .Values.service.port }}
+      targetPort: http
+---
+# Apart from the API's Service, so that no LoadBalancer or Ingress can expose it.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "warmroute.metadata" (list . "-admin" "admin") | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "warmroute.selector" (list . "router") | nindent 4 }}
+  ports:
+    - {name: admin, port: 9000, targetPort: admin}
