@@ -38,6 +38,9 @@ class Ratios(NamedTuple):
     best_rule: str
 
 
+_guesses: dict[str, float] = {}  # a workload's last rate for each replica, to start a search near
+
+
 def compare(cell: Cell) -> Ratios:
     fleet_tokens, slo = cell.replicas * cell.cache_tokens, Slo()
     if cell.workload in WORKLOADS:
@@ -45,11 +48,13 @@ def compare(cell: Cell) -> Ratios:
             cell.workload, Size(fleet_tokens), fleet_tokens // TOKENS_PER_REQUEST, 1, cell.seed
         )
     else:
-        planned = read_trace(Path(cell.workload))[:6000]
+        planned = read_trace(Path(cell.workload))[:4000]
     arrivals = arrivals_of(planned, 512)
     engine = EngineSpec(cache_tokens=cell.cache_tokens, block_tokens=512)
     warm = Setup(replicas=cell.replicas, engine=engine, seed=cell.seed)
-    pooled = capacity(replace(warm, policy=POOLED), arrivals, slo, 3 * cell.replicas)
+    guess = _guesses.get(cell.workload, 3) * cell.replicas
+    pooled = capacity(replace(warm, policy=POOLED), arrivals, slo, guess, RESOLUTION**2)
+    _guesses[cell.workload] = pooled / cell.replicas
     ours = capacity(warm, arrivals, slo, pooled / RESOLUTION, RESOLUTION)
     best, best_rule = 0.0, ""
     for rule in reversed(PEER_RULES):
@@ -70,6 +75,10 @@ def compare(cell: Cell) -> Ratios:
             replace(warm, policy="least-load"), arrivals, slo, ours, RESOLUTION
         )
     return Ratios(ours / best, ours / pooled, our_p99 / their_p99, least_load, best_rule)
+
+
+def span(values: list[float]) -> str:
+    return f"{geometric_mean(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
 
 def plot(results: dict[str, list[Ratios]], path: Path) -> None:
@@ -93,14 +102,13 @@ def plot(results: dict[str, list[Ratios]], path: Path) -> None:
 
 def main(
     trace: Annotated[list[Path] | None, typer.Option(help="Also replay this trace.")] = None,
-    seeds: int = 3,
+    seeds: Annotated[int, typer.Option(help="For each fleet; no two fleets share one.")] = 2,
     picture: Annotated[Path | None, typer.Option(help="Where to save the plot.")] = None,
     jobs: int = 2,
 ) -> None:
     workloads = [*WORKLOADS, *map(str, trace or ())]
-    cells = [
-        Cell(w, *fleet, seed) for w, fleet, seed in product(workloads, FLEETS, range(1, seeds + 1))
-    ]
+    runs = enumerate(fleet for fleet in FLEETS for _ in range(seeds))
+    cells = [Cell(name, *fleet, seed) for name, (seed, fleet) in product(workloads, runs)]
     found = []
     with ProcessPoolExecutor(jobs) as pool, progress("simulating", len(cells)) as advance:
         for ratios in pool.map(compare, cells):
@@ -112,17 +120,13 @@ def main(
     for name, group in {**results, "all": found}.items():
         rules = [ratios.best_rule for ratios in group]
         peer, pooled, p99 = ([float(r[n] or 0) for r in group] for n in range(3))
-        spans = (
-            f"{geometric_mean(v):.2f} ({min(v):.2f}-{max(v):.2f})" for v in (peer, pooled, p99)
-        )
+        spans = map(span, (peer, pooled, p99))
         rows.append([name, *spans, max(rules, key=rules.count)])
     print_table(
         ["", "Over the best peer rule", "Over pooled", "p99 first token", "Most often best"], rows
     )
     unique = [ratios.least_load for ratios in found if ratios.least_load]
-    print(
-        f"Over least-load on unique prompts: {geometric_mean(unique):.3f} ({min(unique):.2f}-{max(unique):.2f})"
-    )
+    print(f"Over least-load on unique prompts: {span(unique)}")
     if picture:
         plot(results, picture)
 

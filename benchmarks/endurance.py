@@ -95,7 +95,7 @@ def soak(requests: int = 500_000) -> None:
 
                 async def in_turn(turns: Iterator[int] = turns) -> None:
                     for turn in turns:
-                        await one(http, running, turn % 20)  # noqa: B023
+                        await one(http, running, turn % 20)
 
                 await asyncio.gather(*(in_turn() for _ in range(32)))
             await asyncio.sleep(4 if fifth == 5 else 0.2)  # idle connections close after 3 s
@@ -112,19 +112,19 @@ def soak(requests: int = 500_000) -> None:
 def stalls() -> None:
     """The most CPU that the router spends between two answers to a probe, beside a costly request."""
     rng = random.Random(1)
-    han = "".join(chr(rng.randrange(0x4E00, 0x9FA5)) for _ in range(125_000))
+    han = "".join(chr(rng.randrange(0x4E00, 0x9FA5)) for _ in range(93_000))
     costly = {
         "nothing": body("Hi"),
-        "370 KB of prose": body(text(rng, 370_000)),
-        "370 KB with no spaces": body(os.urandom(185_000).hex()),
-        "370 KB of Chinese": json.dumps(
+        "280 KB of prose": body(text(rng, 280_000)),
+        "280 KB with no spaces": body(os.urandom(140_000).hex()),
+        "280 KB of Chinese": json.dumps(
             {"messages": [{"role": "user", "content": han}]}, ensure_ascii=False
         ).encode(),
-        "370 KB of empty lists": body("Hi", prompt=[[]] * 92_000, input=[]).replace(
+        "280 KB of empty lists": body("Hi", prompt=[[]] * 70_000, input=[]).replace(
             b'"prompt"', b'"tools"'
         ),
-        "10,000 messages": json.dumps(
-            {"messages": [{"role": "user", "content": "a"}] * 10_000}
+        "8,000 messages": json.dumps(
+            {"messages": [{"role": "user", "content": "a"}] * 8000}
         ).encode(),
         "60 MB of prose": body(text(rng, 1_000_000) * 58),
         "endless template": body("Hi", chat_template_kwargs={"n": 99_999}),

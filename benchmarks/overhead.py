@@ -62,7 +62,8 @@ async def send(
             began = time.perf_counter()
             async with http.post(f"{url}/v1/chat/completions", data=body, headers=HEADERS) as reply:
                 reply.raise_for_status()
-                await reply.read()
+                chunks = (await reply.read()).count(b'"delta"')
+            assert chunks in ((CHUNKS, CHUNKS + 1) if body.startswith(b'{"stream"') else (0,))
             seconds.append(time.perf_counter() - began)
 
     await asyncio.gather(*(in_turn() for _ in range(at_once)))

@@ -1,11 +1,12 @@
 """A replica that does no work, so that what is measured is the router.
 
-A body that starts with `stream_fields` is answered with a stream, and any other with plain JSON.
+A body that starts or ends with `stream_fields` is answered with a stream, and any other with plain JSON.
 """
 
 import asyncio
 import contextlib
 import json
+import re
 import sys
 from collections.abc import Iterator
 
@@ -19,6 +20,7 @@ from tests.rig.vllm import MODEL
 
 _REPLY = ChatReply("chatcmpl-0123456789abcdef", MODEL, 256, wants_usage=True)
 _WHOLE = json.dumps(_REPLY.whole(" one", 0, 1)).encode()
+_STREAMS = re.compile(rb'"stream": ?true')
 _TOKEN, _ENDING = _REPLY.token(" one"), _REPLY.ending("", 0, 1)
 _MODELS = {
     "object": "list",
@@ -30,7 +32,7 @@ async def _answer(request: web.Request) -> web.StreamResponse:
     body = await request.read()
     if b'"cache_salt": [1]' in body[-64:]:
         return web.json_response({"error": {"param": "cache_salt"}}, status=400)
-    if b'"stream": true' not in body[:200]:
+    if not _STREAMS.search(body[:200] + body[-200:]):
         return web.Response(body=_WHOLE, content_type="application/json")
     asked = json.loads(body)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

@@ -1,6 +1,6 @@
 """Which headers cross the router, in each direction."""
 
-import os
+import random
 import re
 
 from aiohttp import web
@@ -30,7 +30,7 @@ _SAFE_ID = re.compile(r"[A-Za-z0-9._:=+/-]{1,128}")
 
 def request_id(request: web.BaseRequest) -> str:
     given = request.headers.get(REQUEST_ID)
-    return given if given and _SAFE_ID.fullmatch(given) else os.urandom(16).hex()
+    return given if given and _SAFE_ID.fullmatch(given) else f"{random.getrandbits(128):032x}"
 
 
 def upstream_headers(

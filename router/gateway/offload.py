@@ -21,7 +21,7 @@ from router.prompt.encoder import Encoders
 from router.prompt.fingerprint import Fingerprinter
 from router.prompt.inputs import OutOfTime, Tick
 
-INLINE_BYTES = 384 << 10
+INLINE_BYTES = 288 << 10
 INLINE_S = 0.008
 HELPER_RENDER_S = 5.0  # its first request also loads a tokenizer
 HELPER_ANSWER_S = 60.0
@@ -31,12 +31,19 @@ _CHUNK_BYTES = 256 << 10
 
 
 def _allow(seconds: float) -> Tick:
-    """Counts CPU time, which a busy node cannot inflate, once the cheaper wall clock says to."""
-    earliest, deadline = time.perf_counter() + seconds, time.thread_time() + seconds
+    """Half by the wall clock, which is cheap to read, and then half in CPU time, which a busy
+    node cannot inflate."""
+    halfway, deadline = time.perf_counter() + seconds / 2, 0.0
 
-    def tick() -> None:
-        if time.perf_counter() > earliest and time.thread_time() > deadline:
+    def tick(next_step_s: float = 0) -> None:
+        nonlocal deadline
+        if next_step_s > seconds:
             raise OutOfTime
+        if time.perf_counter() > halfway:
+            spent = time.thread_time()
+            deadline = deadline or spent + seconds / 2
+            if spent > deadline:
+                raise OutOfTime
 
     return tick
 

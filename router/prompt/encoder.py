@@ -21,6 +21,7 @@ REMEMBERED_PIECES = 32_768  # 128 MiB of text, in about 20 MB
 _CUT = re.compile(rb"[a-z] [a-z]")
 _CUT_SEARCH_BYTES = 256
 _SPANS_A_CUT = re.compile("[a-z][ Ġ▁]")
+_WORST_S_PER_BYTE = 2e-7  # measured on text with no spaces, which also has nowhere to cut
 _LONGEST_MEAN_TOKEN_BYTES = 8
 
 
@@ -69,6 +70,7 @@ class Encoder:
         if isinstance(content, Chat):
             content = self.render(content, tick)
         if isinstance(content, str):
+            tick(len(content) * _WORST_S_PER_BYTE)
             content = self._ids(content.encode(errors="replace"))
             if source.add_special_tokens:
                 content = self._before + content + self._after
@@ -100,7 +102,7 @@ class Encoder:
             else:
                 continue
             if known is None:
-                tick()
+                tick((end - start) * _WORST_S_PER_BYTE)
                 known = extend(last, rest + pack(self._ids(text[start:end])))
                 if end < limit:
                     pieces[key] = known

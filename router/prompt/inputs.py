@@ -1,22 +1,25 @@
 """What a request asks the model to read, in one form for every API."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 Message = dict[str, Any]
 
-# Called between steps of long work. It raises to stop that work, and owns the clock.
-Tick = Callable[[], None]
 
 BILLING_LINE = "x-anthropic-billing-header"
+
+
+class Tick(Protocol):
+    """Called between steps of long work. It owns the clock, and raises to stop that work."""
+
+    def __call__(self, next_step_s: float = 0, /) -> None: ...
 
 
 class OutOfTime(Exception):
     """Raised by a `Tick` whose time is spent."""
 
 
-def unlimited() -> None:
+def unlimited(next_step_s: float = 0) -> None:
     """The `Tick` that never stops anything."""
 
 

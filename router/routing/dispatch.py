@@ -10,6 +10,7 @@ from router.routing.replica import Replica
 
 # One engine step's budget. A shorter backlog would leave steps half empty.
 _MIN_BACKLOG_TOKENS = 2048
+_COLD = ("ring", "least_load", "no_prefix")
 _OVERTAKEN_FOR = 4  # times a request's own prefill time
 
 
@@ -53,13 +54,14 @@ class Dispatcher:
     def place(self, job: Job, candidates: Sequence[Replica], now: float) -> Lease:
         """Places the job whatever the load. A retry comes straight here."""
         tokens = job.prompt.tokens
-        fitting = [r for r in candidates if tokens <= (r.max_prompt_tokens or tokens)]
-        choice, held = self.placer.choose(job.prompt, fitting or candidates)
-        return self.book(
-            job, Choice(choice.replica, "pinned") if job.is_pinned else choice, held, now
-        )
-
-    def book(self, job: Job, choice: Choice, held: int, now: float) -> Lease:
+        fitting = [r for r in candidates if tokens <= (r.max_prompt_tokens or tokens)] or candidates
+        choice, held = self.placer.choose(job.prompt, fitting)
+        if job.waiting and choice.reason in _COLD and self.is_saturated(choice.replica):
+            # Its turn has come because some replica has room, and nothing ties it to this one.
+            with_room = [replica for replica in fitting if not self.is_saturated(replica)]
+            choice, held = self.placer.choose(job.prompt, with_room or fitting)
+        if job.is_pinned:
+            choice = Choice(choice.replica, "pinned")
         lease = self.placer.book(job.prompt, choice, held, indexed=job.indexed)
         if not job.shows_first_token:
             self.placer.estimate_prefill(lease, now)

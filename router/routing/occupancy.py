@@ -68,7 +68,7 @@ class Snapshot(NamedTuple):
 class Occupancy:
     def __init__(self, stride: int = STRIDE) -> None:
         self.stride = stride
-        self._nodes: dict[bytes, _Node] = {}  # by first fingerprint
+        self._nodes: dict[tuple[_Node | None, bytes], _Node] = {}  # by parent and first fingerprint
         self._caches: dict[Replica, _Cache] = {}
         self._stamp = 0
         self._requests = 0
@@ -89,7 +89,8 @@ class Occupancy:
         held: dict[Replica, int] = {}
         popular = offset = 0
         threshold = max(_MIN_POPULAR_REQUESTS, self._total_heat / max(1, len(self._caches)))
-        while node := self._nodes.get(chain[offset : offset + WIDTH]):
+        node = None
+        while node := self._nodes.get((node, chain[offset : offset + WIDTH])):
             offset += _shared_bytes(node.run, chain, offset)
             tokens = offset // WIDTH * self.stride
             held.update(dict.fromkeys(node.holders, tokens))
@@ -133,7 +134,7 @@ class Occupancy:
     def take_back(self, replica: Replica, chain: bytes) -> None:
         """Undoes a `record` for a request that never arrived, except what others used too."""
         leaf, offset, strides = None, 0, 0
-        while node := self._nodes.get(chain[offset : offset + WIDTH]):
+        while node := self._nodes.get((leaf, chain[offset : offset + WIDTH])):
             if replica not in node.holders or not chain.startswith(node.run, offset):
                 return
             leaf, offset = node, offset + len(node.run)
@@ -169,10 +170,10 @@ class Occupancy:
 
     def _descend(self, parent: _Node | None, chain: bytes, offset: int) -> _Node:
         """The node that continues `chain` at `offset`, made or split to fit."""
-        first = chain[offset : offset + WIDTH]
-        node = self._nodes.get(first)
+        key = parent, chain[offset : offset + WIDTH]
+        node = self._nodes.get(key)
         if node is None:
-            node = self._nodes[first] = _Node(chain[offset:], parent)
+            node = self._nodes[key] = _Node(chain[offset:], parent)
         elif (shared := _shared_bytes(node.run, chain, offset)) < len(node.run):
             node = self._split(node, shared)
         return node
@@ -182,8 +183,8 @@ class Occupancy:
         head = _Node(tail.run[:at], tail.parent)
         head.holders, head.heat, head.heated_at = tail.holders.copy(), tail.heat, tail.heated_at
         tail.run, tail.parent = tail.run[at:], head
-        self._nodes[head.run[:WIDTH]] = head
-        self._nodes[tail.run[:WIDTH]] = tail
+        self._nodes[head.parent, head.run[:WIDTH]] = head
+        self._nodes[head, tail.run[:WIDTH]] = tail
         return head
 
     def _evict(self, replica: Replica, cache: _Cache, limit: int) -> None:
@@ -208,7 +209,7 @@ class Occupancy:
             cache.tokens -= len(node.run) // WIDTH * self.stride
             del node.holders[replica]
             if not node.holders:
-                del self._nodes[node.run[:WIDTH]]
+                del self._nodes[node.parent, node.run[:WIDTH]]
             node = node.parent
         return None
 

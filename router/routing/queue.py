@@ -14,6 +14,7 @@ Refusal = Literal["queue_full", "queue_timeout", "no_replica", "shutting_down"]
 
 # A late request goes ahead of fresh ones on one turn in this many, so that none starves.
 _LATE_TURN = 20
+_BURST_TOKENS = 16_384
 
 
 class Share(NamedTuple):
@@ -88,9 +89,9 @@ class FairQueue:
         key = (job.share, job.pool)
         if key not in self._lanes:
             self._lanes[key] = _Lane(job.share)
-            # Time spent idle earns no credit.
+            # Time spent idle earns credit for a short burst, and no more.
             tenant = job.share.tenant
-            self._served[tenant] = max(self._served.get(tenant, 0), self._clock)
+            self._served[tenant] = max(self._served.get(tenant, 0), self._clock - _BURST_TOKENS)
         insort(self._lanes[key].fresh, job, key=attrgetter("rank"))
         self._jobs[job] = self._fresh[job] = None
         self.tokens += job.work
@@ -112,7 +113,7 @@ class FairQueue:
         self.tokens -= job.work
         job.waiting = False
         if served_tokens:
-            self._clock = self._served[job.share.tenant]
+            self._clock = max(self._clock, self._served[job.share.tenant])
             self._served[job.share.tenant] += served_tokens / job.share.weight
 
     def mark_late(self, arrived_before: float) -> None:

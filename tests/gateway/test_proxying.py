@@ -143,7 +143,7 @@ async def test_a_hang_up_closes_the_upstream_call_and_frees_its_load(stack, mome
 
     async def hang(request):
         if moment == "in a retry" and sum(len(replica.seen) for replica in replicas) == 1:
-            return web.Response(status=503)
+            raise web.HTTPServiceUnavailable
         if moment == "mid-stream":
             await (await open_stream(request)).write(TOKEN)
         hanging.set()

@@ -92,7 +92,7 @@ def test_a_remembered_opening_saves_work_only_under_its_own_root(real_spec):
 
     def pieces_tokenized(root):
         ticks = []
-        encoder.chain(root, text, False, 1 << 20, lambda: ticks.append(1))
+        encoder.chain(root, text, False, 1 << 20, ticks.append)
         return len(ticks)
 
     assert [pieces_tokenized(root) for root in (2, 2, 4)] == [17, 1, 17]

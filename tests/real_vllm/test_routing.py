@@ -157,17 +157,57 @@ CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "n
 TOOL_USE = {"type": "tool_use", "id": "c", "name": "f", "input": {"b": 1, "a": "é"}}
 USER = {"role": "user", "content": "a"}
 FURTHER_CASES = [
-    (CHAT, {"messages": [USER, {"role": "assistant", "tool_calls": [CALL], "reasoning_content": "r"}]}),
+    (
+        CHAT,
+        {"messages": [USER, {"role": "assistant", "tool_calls": [CALL], "reasoning_content": "r"}]},
+    ),
     (CHAT, {"messages": [{"role": "developer", "content": "d"}, USER], "reasoning_effort": "low"}),
-    (CHAT, {"messages": [USER, {"role": "assistant", "content": "b "}], "continue_final_message": True, "add_generation_prompt": False}),
-    ("/v1/messages", {"messages": [USER], "tools": [{"name": "f", "input_schema": {"properties": {}}}]}),
-    ("/v1/messages", {"messages": [USER, {"role": "assistant", "content": [{"type": "text", "text": "t"}, TOOL_USE]},
-                                   {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c"}]}]}),
-    ("/v1/responses", {"input": [USER, {"type": "reasoning", "id": "r", "summary": [{"type": "summary_text", "text": "s"}]},
-                                 {"role": "assistant", "content": "b"},
-                                 {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}]}),
-    ("/v1/responses", {"input": "a", "reasoning": {"effort": "none"}, "tools": [{"type": "function", "name": "f", "strict": False, "parameters": {}}]}),
-]  # fmt: skip
+    (
+        CHAT,
+        {
+            "messages": [USER, {"role": "assistant", "content": "b "}],
+            "continue_final_message": True,
+            "add_generation_prompt": False,
+        },
+    ),
+    (
+        "/v1/messages",
+        {"messages": [USER], "tools": [{"name": "f", "input_schema": {"properties": {}}}]},
+    ),
+    (
+        "/v1/messages",
+        {
+            "messages": [
+                USER,
+                {"role": "assistant", "content": [{"type": "text", "text": "t"}, TOOL_USE]},
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c"}]},
+            ]
+        },
+    ),
+    (
+        "/v1/responses",
+        {
+            "input": [
+                USER,
+                {
+                    "type": "reasoning",
+                    "id": "r",
+                    "summary": [{"type": "summary_text", "text": "s"}],
+                },
+                {"role": "assistant", "content": "b"},
+                {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+            ]
+        },
+    ),
+    (
+        "/v1/responses",
+        {
+            "input": "a",
+            "reasoning": {"effort": "none"},
+            "tools": [{"type": "function", "name": "f", "strict": False, "parameters": {}}],
+        },
+    ),
+]
 
 
 @pytest.mark.parametrize(("path", "fields"), FURTHER_CASES, ids=range(len(FURTHER_CASES)))

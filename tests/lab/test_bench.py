@@ -1,0 +1,155 @@
+import asyncio
+import json
+
+import msgspec
+import pytest
+
+from router.lab.bench.compare import Comparison
+from router.lab.bench.counters import Counters, EngineFigures
+from router.lab.bench.report import render_report
+from router.lab.bench.run_file import Manifest, Run
+from router.lab.bench.runner import Options, run_bench
+from router.lab.bench.summary import summarise
+from router.lab.client import Result
+from router.lab.statistics import margin_95, signed_rank_p, upper_bound_95
+from tests.rig.stack import CHAT, chat
+
+QUICK = {"requests": 40, "rate": 200, "prompt_tokens": 400, "output_tokens": 4, "working_set": 0.02}
+
+
+@pytest.mark.parametrize(
+    ("prompts", "tokens", "hits", "cached", "expected"),
+    [(100, 2000, 60, 1500, (0.45, 0.6)), (40, 3000, 10, 2000, (0.167, 0.25))],
+)
+def test_known_values_of_reuse(prompts, tokens, hits, cached, expected):
+    run = summarise(
+        [Result(0, prompt_tokens=tokens, cached_tokens=cached * (n < hits)) for n in range(prompts)]
+    )
+    assert (run.token_reuse, run.request_reuse) == pytest.approx(expected, abs=5e-4)
+
+
+def test_known_values_of_the_statistics():
+    assert upper_bound_95(0, 30) == pytest.approx(1 - 0.05 ** (1 / 30))
+    assert signed_rank_p([1] * 12) == 2**-12 and signed_rank_p([-1, 2, 3]) == 0.25
+    assert margin_95([1, 2, 3]) == pytest.approx(2.484, abs=1e-3)
+    assert margin_95([-1, 1] * 5) == pytest.approx(2.262 / 3, rel=0.005)
+
+
+async def test_the_four_cases(stack):
+    replicas = await stack.replicas(2)
+    router = await stack.router(replicas)
+    cases = ("cold", "warm", "unique", "mixed-tenant")
+    cold, warm, unique, mixed = [
+        await run_bench(Options(router.url, c, admin_url=router.admin_url, **QUICK)) for c in cases
+    ]
+    for run in (warm, unique, mixed):
+        assert [(r.at, r.prompt_tokens, r.output_tokens) for r in run.results] == [
+            (r.at, r.prompt_tokens, r.output_tokens) for r in cold.results
+        ]
+    assert (
+        warm.summary.request_reuse
+        > cold.summary.request_reuse
+        > mixed.summary.request_reuse
+        > unique.summary.request_reuse
+        == 0
+    )
+    assert cold.priming is None and warm.priming.requests > 0 and warm.summary.requests == 40
+    assert warm.engines.token_reuse == pytest.approx(warm.summary.token_reuse)
+    assert len(mixed.summary.tenants) == 4 and sum(cold.engines.request_shares) == pytest.approx(1)
+    assert (cold.manifest.policy, cold.manifest.fleet_cache_tokens) == ("warm", 2 * 65_536)
+    prompt = json.loads(replicas[0].seen[-1][2])["messages"][0]["content"]
+    assert prompt[:12].encode() not in msgspec.json.encode(mixed)
+
+
+async def test_what_is_not_exposed_is_missing_and_failures_are_kept(stack):
+    replica = await stack.replica(cache_tokens=512)
+    replica.reports_cached_tokens = False
+    router = await stack.router([replica])
+    run = await run_bench(Options(router.url, workload="unique", fleet_cache_tokens=1000, **QUICK))
+    assert run.summary.token_reuse is run.engines.prefill_ms is run.manifest.prefix_caching is None
+    assert len(run.results) == 40 > run.summary.failures["http 400"] > 0
+
+
+async def test_counter_deltas_survive_a_restart(stack):
+    async def send(count):
+        for n in range(count):
+            async with stack.http.post(replica.url + CHAT, json=chat(n)) as reply:
+                await reply.read()
+
+    replica = await stack.replica()
+    await send(5)
+    counters = Counters(stack.http, [replica.url])
+    async with counters.counting():
+        await send(1)
+        await counters.poll()
+        await replica.stop()
+        await stack.replica(replica.port)
+        await send(3)
+    figures = counters.figures()
+    assert figures.restarts == 1 and figures.token_reuse == pytest.approx(192 / (4 * 208))
+
+
+async def test_answers_are_checked(stack, tmp_path, warmroute):
+    lines = [
+        {"request": chat("air", max_tokens=3), "expected": text}
+        for text in ("One  two", "on", "four", "three")
+    ]
+    (tmp_path / "own").write_text("\n".join(map(json.dumps, lines)))
+    options = ("--own-requests", tmp_path / "own", "--rate", 50, "--out", tmp_path / "run")
+    await asyncio.to_thread(warmroute, "bench", (await stack.replica()).url, *options)
+    assert [r["correct"] for r in json.loads((tmp_path / "run").read_text())["results"]] == [
+        True,
+        False,
+        False,
+        True,
+    ]
+
+
+def run_of(label, first_token_s, correct=True, error="", **manifest):
+    results = [
+        Result(n, "", error if n == 0 else "", first_token_s, 1, 100, 0, 1, correct)
+        for n in range(50)
+    ]
+    fields = {
+        "started": "",
+        "model": "m",
+        "case": "cold",
+        "workload": "chat",
+        "seed": 1,
+        "warm_up_requests": 0,
+        "requests": 50,
+        "window_s": 9,
+    }
+    return Run(
+        1,
+        Manifest(label=label, **fields | manifest),
+        summarise(results),
+        EngineFigures(),
+        None,
+        results,
+    )
+
+
+@pytest.mark.parametrize(
+    ("times", "changes", "verdict", "reason"),
+    [
+        ((0.5, 0.51, 0.52), {}, "ACCEPTED", "-49%"),
+        ((0.95, 0.96, 0.97), {}, "REJECTED", "-4%"),
+        ((0.3, 0.7, 1.1), {}, "REJECTED", "within the noise"),
+        ((0.5, 0.51, 0.52), {"correct": False}, "REJECTED", "Correct answers"),
+        ((0.5, 0.51, 0.52), {"error": "http 503"}, "REJECTED", "Failed"),
+        ((0.5, 0.51, 0.52), {"template_digest": "x"}, "INCOMPARABLE", "template_digest differs"),
+        ((0.5, 0.51, 0.52), {"seed": 2}, "INCOMPARABLE", "seeds differ"),
+    ],
+)
+def test_the_acceptance_rule(times, changes, verdict, reason):
+    runs = [run_of("old", t) for t in (0.99, 1, 1.01)] + [
+        run_of("new", t, **changes) for t in times
+    ]
+    (judgement,) = Comparison(runs, 0.1).judgements
+    assert judgement.verdict == verdict and reason in " ".join(judgement.reasons)
+
+
+def test_the_report_is_one_file_in_which_labels_stay_text():
+    page = render_report(Comparison([run_of("old", 1), run_of("<script>$x^$", 0.5)], 0.1))
+    assert "data:image/svg+xml" in page and "&lt;script&gt;" in page and "<script" not in page

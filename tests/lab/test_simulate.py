@@ -1,0 +1,191 @@
+import gzip
+import json
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from router.config.base import ConfigError
+from router.lab.bench.counters import EngineFigures
+from router.lab.bench.run_file import Manifest, Run
+from router.lab.bench.summary import summarise as summarise_results
+from router.lab.client import Result
+from router.lab.engine import EngineSpec
+from router.lab.simulation.arrivals import arrivals_of
+from router.lab.simulation.capacity import Slo, capacity, carries, replicas_needed, summarise
+from router.lab.simulation.fit import fit_engine
+from router.lab.simulation.world import POLICIES, Setup, World
+from router.lab.trace import read_trace
+from router.lab.workloads import WORKLOADS, Part, Planned, Size, plan
+
+SMALL = Setup(replicas=4, engine=EngineSpec(cache_tokens=200_000, block_tokens=512))
+ROWS = [
+    {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [1, 2, 3]},
+    {"timestamp": 4000, "input_length": 1600, "output_length": 5, "hash_ids": [1, 2, 4, 5]},
+]
+LINES = [json.dumps(row) for row in ROWS]
+
+
+def arrivals(workload="chat", scope="organisation", rate=6):
+    return arrivals_of(
+        plan(workload, Size(800_000, working_set=0.5), 700, rate, seed=1), 512, scope
+    )
+
+
+def reuse(requests, **changes):
+    return summarise(World(replace(SMALL, **changes)).run(requests), Slo())["token_reuse"]
+
+
+def test_times_follow_from_the_engines_constants():
+    engine = EngineSpec(
+        block_tokens=512, step_s=0.01, prefill_tokens_per_s=10_000, kv_read_s_per_token=0
+    )
+    request = Planned((Part("user", 1, 10_000),), 11)
+    cold, warm = World(Setup(replicas=1, engine=engine)).run(
+        arrivals_of([request, replace(request, at=9)], 512)
+    )
+    assert (cold.first_token_s, cold.total_s) == pytest.approx((1.02, 1.12))
+    assert (warm.cached, warm.first_token_s) == (9728, pytest.approx(0.0372))
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_workloads_are_seeded_and_overflow_the_cache(workload):
+    assert arrivals(workload) == arrivals(workload)
+    distinct = len({block for arrival in arrivals(workload) for block in arrival.blocks})
+    assert (distinct * 512 > 800_000) == (workload != "one-document")
+
+
+def test_warm_beats_blind_policies_and_nears_the_pooled_cache():
+    found = {policy: reuse(arrivals(), policy=policy) for policy in POLICIES}
+    assert found["warm"] > found["round-robin"] + 0.25
+    assert found["warm"] == pytest.approx(found["pooled"], abs=0.03)
+
+
+def test_hints_make_four_routers_as_good_as_one():
+    one, shared = reuse(arrivals()), reuse(arrivals(), routers=4)
+    assert shared == pytest.approx(one, abs=0.02)
+    assert reuse(arrivals(), routers=4, hint_delay_s=None) < one - 0.05
+
+
+def test_a_narrower_salt_costs_reuse():
+    found = [reuse(arrivals("tenants", scope)) for scope in ("organisation", "user", "request")]
+    assert found[0] > found[1] > found[2] == 0
+
+
+def test_slower_gpus_get_less_work_with_no_setting():
+    fates = World(replace(SMALL, speeds=(1, 1, 1, 0.4))).run(arrivals("unique", rate=4))
+    assert sum(fate.lease.replica.name.endswith("3") for fate in fates) < 0.15 * len(fates)
+
+
+def test_the_searches_stop_at_the_edge():
+    requests = arrivals("unique")
+    rate = capacity(SMALL, requests, Slo())
+    assert carries(SMALL, requests, rate, Slo()) and not carries(
+        SMALL, requests, 1.05 * rate, Slo()
+    )
+    needed = replicas_needed(SMALL, requests, Slo())
+    assert [
+        carries(replace(SMALL, replicas=n), requests, 6, Slo()) for n in (needed - 1, needed)
+    ] == [False, True]
+
+
+def test_a_fit_recovers_the_constants_of_a_run():
+    true = EngineSpec(
+        cache_tokens=50_000,
+        block_tokens=64,
+        step_s=0.012,
+        prefill_tokens_per_s=5000,
+        kv_read_s_per_token=0,
+        overhead_s=0.03,
+    )
+    planned = plan("chat", Size(150_000, 1500, 16), 200, rate=3, seed=1)
+    fates = World(Setup(replicas=3, policy="least-load", engine=true)).run(arrivals_of(planned, 64))
+    results = [
+        Result(
+            f.at,
+            "",
+            "",
+            f.first_token_s,
+            f.total_s,
+            f.arrival.prompt.tokens,
+            f.cached,
+            f.arrival.output_tokens,
+        )
+        for f in fates
+    ]
+    manifest = Manifest(
+        label="",
+        started="",
+        model="",
+        case="",
+        workload="",
+        seed=1,
+        warm_up_requests=0,
+        requests=200,
+        window_s=0,
+        replicas=3,
+    )
+    fitted = fit_engine(
+        Run(1, manifest, summarise_results(results), EngineFigures(), None, results)
+    )
+    assert (fitted.prefill_tokens_per_s, fitted.step_s, fitted.overhead_s) == pytest.approx(
+        (5000, 0.012, 0.03), rel=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        ("\ufeff" + "\r\n\r\n".join(LINES)).encode(),
+        "\n".join(reversed(LINES)).encode("utf-16"),
+        gzip.compress("\n".join(LINES).encode()),
+    ],
+    ids=["BOM, CRLF and blank lines", "unsorted UTF-16", "gzip"],
+)
+def test_traces_as_people_save_them(tmp_path, data):
+    (tmp_path / "t").write_bytes(data)
+    first, second = read_trace(tmp_path / "t")
+    assert (first.at, second.at, [part.tokens for part in second.parts]) == (
+        0,
+        4,
+        [512, 512, 512, 64],
+    )
+    assert first.user == second.user
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{nope", "not one JSON object"),
+        ('{"timestamp": 1}', "missing required field `input_length`"),
+        (LINES[0].replace("1100", "-1"), r"`\$.input_length`"),
+        (LINES[0].replace("1100", "9000"), "3 hash_ids do not fit"),
+    ],
+)
+def test_a_bad_line_is_reported_with_its_number(tmp_path, line, message):
+    (tmp_path / "t").write_text(f"{LINES[0]}\n\n{line}\n")
+    with pytest.raises(ConfigError, match=f"line 3: .*{message}"):
+        read_trace(tmp_path / "t")
+
+
+def test_a_sweep_prints_its_best_as_a_config_that_loads(warmroute, tmp_path):
+    options = ("--requests", 600, "--replicas", 2, "--capacity", "--json")
+    report = json.loads(
+        warmroute(
+            "simulate",
+            *options,
+            "--sweep",
+            "policy=round-robin,warm,pooled",
+            "--sweep",
+            "miss_cost=8",
+        ).stdout
+    )
+    assert len(report["sweep"]) == 3 and report["capacity"] > report["sweep"][0]["capacity"]
+    assert yaml.safe_load(report["config"]) == {"policy": "warm", "routing": {"miss_cost": 8}}
+    (tmp_path / "c.yaml").write_text(report["config"])
+    assert (
+        "Replicas needed"
+        in warmroute(
+            "simulate", "--config", tmp_path / "c.yaml", "--requests", 300, "--replicas-needed"
+        ).stdout
+    )

@@ -1,0 +1,251 @@
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from router.lab.simulation.arrivals import arrivals_of
+from router.lab.simulation.capacity import Slo, summarise
+from router.lab.simulation.world import Setup, World
+from router.lab.workloads import Size, plan
+from router.prompt.chain import STRIDE, Prompt
+from router.routing.dispatch import Dispatcher, QueueLimits
+from router.routing.outliers import EjectionRules, Outlier
+from router.routing.pace import EngineReport, Pace, set_shares
+from router.routing.placement import Placer
+from router.routing.policies import Tuning
+from router.routing.queue import Job, Pool, Share
+from router.routing.replica import Load, Replica
+
+POLICIES = ("warm", "prefix-hash", "least-load", "round-robin")
+
+
+def prompt(*parts):
+    """Each part is a seed and a number of tokens."""
+    chain = b"".join(
+        random.Random(str(parts[: n + 1])).randbytes(tokens // 8)
+        for n, (_, tokens) in enumerate(parts)
+    )
+    return Prompt(chain, len(chain) // 8 * STRIDE + 1)
+
+
+class Rig:
+    def __init__(self, count=4, policy="warm", **limits):
+        self.replicas = [Replica(f"r{n}") for n in range(count)]
+        self.pool, self.placer = Pool(self.replicas), Placer(policy, Tuning())
+        self.placer.set_members(self.replicas)
+        self.dispatcher = Dispatcher(self.placer, QueueLimits(**limits))
+        self.outcomes = []
+
+    def place(self, *parts, **options):
+        return self.dispatcher.place(Job(prompt(*parts), self.pool, **options), self.replicas, 0)
+
+    def queue(self, label, tokens=4096, now=0, **share):
+        job = Job(prompt((random.random(), tokens)), self.pool, Share(**share))
+        job.deliver = lambda outcome: self.outcomes.append((label, outcome))
+        self.dispatcher.wait(job, now)
+        return job
+
+    def serve(self, count, now=0):
+        """The labels of the next jobs released, as each earlier one finishes."""
+        before = len(self.outcomes)
+        while len(self.outcomes) < before + count:
+            self.outcomes[-1][1].close()
+            self.dispatcher.release(now)
+        return [label for label, _ in self.outcomes[before:]]
+
+
+STEPS = st.tuples(
+    st.sampled_from(["send", "send", "token", "end", "lose", "withdraw", "peer"]),
+    st.integers(0, 99),
+)
+
+
+@given(st.sampled_from(POLICIES), st.lists(STEPS, max_size=60))
+def test_the_ledger_always_returns_to_zero(policy, steps):
+    rig, jobs = Rig(2, policy, max_requests=5, max_wait_s=20), []
+
+    def leases():
+        return [outcome for _, outcome in rig.outcomes if not isinstance(outcome, str)]
+
+    for now, (action, n) in enumerate(steps):
+        if action == "send":
+            jobs.append(rig.queue(n, 64 * n + 64, now))
+            rig.outcomes.append((n, rig.place((n % 3, 640), (n, 64), shows_first_token=n % 2)))
+        elif action == "peer":
+            rig.replicas[n % 2].set_other("peer", Load(n % 3, n, n))
+        elif action == "withdraw" and jobs:
+            rig.dispatcher.withdraw(jobs[n % len(jobs)])
+        elif leases():
+            lease = leases()[n % len(leases())]
+            lease.prefilled() if action == "token" else lease.close(
+                arrived=action == "end", output_tokens=n
+            )
+        rig.dispatcher.release(now)
+        assert all(min(replica.own) >= 0 for replica in rig.replicas)
+    rig.dispatcher.refuse_all("shutting_down")
+    for lease in leases():
+        lease.close()
+    rig.dispatcher.release(1e9)
+    for replica in rig.replicas:
+        replica.set_other("peer", Load())
+    assert {(r.requests, r.prefill, r.tokens) for r in rig.replicas} == {(0, 0, 0)}
+    assert rig.dispatcher.queue.tokens == 0
+
+
+@pytest.mark.parametrize("policy", ["warm", "least-load", "round-robin"])
+@pytest.mark.parametrize("tokens", [0, 64, 4096])
+def test_64_requests_at_once_with_equal_scores_get_even_counts(policy, tokens):
+    rig = Rig(8, policy)
+    assert set(Counter(rig.place((n, tokens)).replica for n in range(64)).values()) == {8}
+
+
+def test_each_decision_names_its_reason():
+    rig = Rig()
+    first = rig.place((1, 1024))
+    first.close()
+    again = rig.place((1, 1024), (2, 64))
+    assert (first.reason, again.reason, again.replica, again.cached) == (
+        "ring",
+        "warm",
+        first.replica,
+        1024,
+    )
+    first.replica.set_other("peer", Load(9, 50_000, 50_000))
+    spilled = rig.place((1, 1024), (3, 64))
+    assert spilled.reason == "overload" and spilled.replica is not first.replica
+    assert rig.place((1, 1024), (4, 64)).replica is spilled.replica
+    assert rig.place().reason == "no_prefix"
+
+
+def test_routers_agree_on_a_new_prefix_without_talking():
+    homes = [[Rig().place((n, 256)).replica.name for n in range(20)] for _ in range(2)]
+    assert homes[0] == homes[1] and len(set(homes[0])) == 4
+
+
+def test_when_one_replica_is_saturated_chats_on_another_stay_there():
+    rig = Rig()
+    homes = {}
+    for n in range(20):
+        (lease := rig.place((n, 2048))).close()
+        homes[n] = lease.replica
+    rig.replicas[0].set_other("peer", Load(500, 900_000, 900_000))
+    for n, home in homes.items():
+        assert (rig.place((n, 2048), (0, 64)).replica is home) == (home is not rig.replicas[0])
+
+
+def test_a_lone_long_conversation_never_moves():
+    rig, homes = Rig(8), set()
+    for turn in range(1, 60):
+        (lease := rig.place(*((n, 256) for n in range(turn)))).close()
+        homes.add(lease.replica)
+    assert len(homes) == 1
+
+
+def test_prefix_hash_keeps_to_the_ring_within_its_load_bound():
+    rig = Rig(4, "prefix-hash")
+    leases = [rig.place((0, 512), (n, 512)) for n in range(40)]
+    assert len({lease.replica for lease in leases if lease.reason == "ring"}) == 1
+    assert max(replica.requests for replica in rig.replicas) == 13
+
+
+def test_one_long_document_with_long_answers_is_as_good_as_least_load():
+    arrivals = arrivals_of(plan("one-document", Size(1), 1200, rate=20, seed=1), 512)
+    warm, least = (
+        summarise(World(Setup(policy=p)).run(arrivals), Slo()) for p in ("warm", "least-load")
+    )
+    assert warm["slo_met"] >= least["slo_met"]
+    assert warm["total_ms"]["p90"] <= 1.03 * least["total_ms"]["p90"]
+
+
+def test_without_a_first_token_prefill_is_released_by_estimate():
+    rig = Rig(1)
+    replica = rig.place((1, 19_968), shows_first_token=False).replica
+    rig.placer.advance(0.9)
+    assert replica.prefill == 19_969
+    rig.placer.advance(1.1)
+    assert (replica.prefill, replica.requests) == (0, 1)
+
+
+def test_a_replica_that_joins_a_busy_fleet_is_warmed_gradually():
+    def share_at(now):
+        rig = Rig(4)
+        paces = [Pace(replica) for replica in rig.replicas]
+        paces[0].joined_at = 0
+        set_shares(paces, now, ramp_s=30)
+        for replica in rig.replicas[1:]:
+            replica.set_other("peer", Load(20, 0, 40_000))
+        return sum(rig.place((n, 2048)).replica is rig.replicas[0] for n in range(20))
+
+    assert share_at(0) <= 2 < share_at(15) < share_at(30)
+
+
+def test_load_follows_measured_speed_on_mixed_gpus():
+    paces = [Pace(Replica(name)) for name in "abc"]
+    for step in range(1, 12):
+        for pace, seconds in zip(paces, (0.4, 0.44, 0.8), strict=True):
+            pace.observe(EngineReport(0, 0, 10_000 * step, seconds * step, step), 0)
+    set_shares(paces, 0, 0)
+    assert [pace.replica.share for pace in paces] == pytest.approx([1, 1, 0.55])
+    assert paces[0].replica.prefill_rate == pytest.approx(25_000)
+
+
+def test_a_scrape_adds_only_load_that_nobody_booked():
+    pace = Pace(Replica("a"))
+    for _ in range(2):
+        pace.observe(EngineReport(running=5), booked_before=5)  # all five ended during the scrape
+    assert pace.replica.requests == 0
+    for _ in range(2):
+        pace.observe(EngineReport(running=2, waiting=1), booked_before=0)
+    assert (pace.replica.requests, pace.replica.engine_waiting) == (3, 1)
+
+
+def test_ejections_grow_to_a_limit():
+    outlier = Outlier(EjectionRules(longest_s=10))
+    assert [outlier.eject(0) for _ in range(5)] == [2, 4, 8, 10, 10]
+
+
+@pytest.fixture
+def busy():
+    rig = Rig(1, max_requests=100)
+    rig.queue("first")
+    return rig
+
+
+def test_tenants_share_by_weighted_tokens(busy):
+    for _ in range(30):
+        busy.queue("heavy", tenant="heavy", weight=2)
+        busy.queue("light", tenant="light")
+        busy.queue("long", 8192, tenant="long")
+    counts = Counter(busy.serve(35))
+    assert [counts[name] for name in ("heavy", "light", "long")] == pytest.approx(
+        [20, 10, 5], abs=1
+    )
+
+
+def test_a_higher_class_goes_first(busy):
+    for label, priority in (("low", 1), ("normal", 0), ("high", -1)):
+        busy.queue(label, tenant=label, priority=priority)
+    assert busy.serve(3) == ["high", "normal", "low"]
+
+
+def test_short_prefills_overtake_a_long_one_only_for_a_while(busy):
+    busy.queue("long", 8192)
+    busy.queue("short", 4096, now=0.1)
+    busy.queue("later", 4096, now=0.9)
+    assert busy.serve(3, now=0.9) == ["short", "long", "later"]
+
+
+def test_late_requests_give_way_to_fresh_ones_and_are_not_starved(busy):
+    busy.queue("late")
+    for _ in range(30):
+        busy.queue("fresh", now=5)
+    assert busy.serve(30, now=5).index("late") == 20
+
+
+def test_a_full_queue_refuses_the_flood_and_not_the_newcomer(busy):
+    for _ in range(100):
+        busy.queue("flood", tenant="flood")
+    busy.queue("quiet", tenant="quiet")
+    assert busy.outcomes[1:] == [("flood", "queue_full")]
