@@ -9,7 +9,7 @@ from typing import Any
 
 import figures
 import requests
-from locust import HttpUser, constant_throughput, events, task
+from locust import User, constant_throughput, events, task
 from locust.exception import StopUser
 
 from router.config.base import ConfigError
@@ -71,7 +71,7 @@ _sources: dict[str, Source] = {}
 events.test_start.add_listener(lambda **_: _sources.clear())
 
 
-class WorkloadUser(HttpUser):
+class WorkloadUser(User):
     abstract = True
     workload = ""
 
@@ -85,6 +85,8 @@ class WorkloadUser(HttpUser):
         return WORKLOADS[self.workload](random.Random(f"{self.workload} {options.seed}"), size)
 
     def on_start(self) -> None:
+        # Locust's own client would time a stream only up to its headers.
+        self._http = requests.Session()
         self._pace = constant_throughput(self.environment.parsed_options.user_rate)
         try:
             if self.workload not in _sources:
@@ -102,10 +104,9 @@ class WorkloadUser(HttpUser):
         result = Result(0)
         reading, began = StreamReading(result), time.perf_counter()
         try:
-            # Past Locust's own wrapper, which would time a stream only up to its headers.
-            url, send = f"{self.host}/v1/chat/completions", requests.Session.request
-            with send(
-                self.client, "POST", url, json=body, headers=headers, stream=True, timeout=300
+            url = f"{self.host}/v1/chat/completions"
+            with self._http.post(
+                url, json=body, headers=headers, stream=True, timeout=300
             ) as reply:
                 if reply.status_code != 200:
                     result.error = f"http {reply.status_code}"

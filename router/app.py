@@ -102,8 +102,9 @@ class Router:
         live = [server for server in servers if server.state in ("up", "ejected")]
         if not live:
             return "no replica is up"
-        if self.tenants and not any(server.canary_has_run for server in live):
-            return "checking that the replicas honour the salt"
+        must_prove = self.tenants and not self.settings.canary.trust_routes
+        if must_prove and not any("isolated" in server.verdicts.values() for server in live):
+            return "no replica has shown that it honours the salt"
         now = time.monotonic()
         self._patient_until = min(self._patient_until, now + self.settings.timeouts.startup_s)
         if now < self._patient_until:

@@ -130,7 +130,8 @@ class Fleet:
             self.refresh()
 
     def mark_up(self, server: Server) -> None:
-        if any(replica.requests for replica in self.seats):
+        # Only our own requests count: to a router that is starting, every replica is new.
+        if any(replica.own.requests for replica in self.seats):
             self.start_gradually(server)
         server.health, server.problem = "up", ""
         log.info("replica %s is up, serving %s", server.name, ", ".join(server.models))

@@ -29,10 +29,8 @@ def find_tokenizer(location: str, settings: ModelSettings) -> TokenizerSpec:
         raise TokenizerMissing(f"{location} has no tokenizer.json")
     config = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
     variables = {**_special_tokens(config), **settings.chat_template_kwargs}
-    if settings.chat_template:
-        templates = {"default": read_text(settings.chat_template)}
-    else:
-        templates = _templates(files, config)
+    custom = settings.chat_template
+    templates = {"default": read_text(custom)} if custom else _templates(files, config)
     rendering = json.dumps([templates, variables, STRIDE], sort_keys=True, default=str)
     scheme = xxh3_64_hexdigest(tokenizer.read_bytes()) + xxh3_64_hexdigest(rendering.encode())
     return TokenizerSpec(scheme, str(tokenizer), templates, variables)

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import os
 import pickle
+import resource
 import signal
 import struct
 import sys
@@ -27,6 +28,7 @@ HELPER_RENDER_S = 5.0  # its first request also loads a tokenizer
 HELPER_ANSWER_S = 60.0
 
 _FRAME = struct.Struct("<QQ")  # bytes of pickle, then bytes of body
+_HELPER_BYTES = 768 << 20
 _CHUNK_BYTES = 256 << 10
 
 
@@ -123,6 +125,13 @@ class Offload:
         return answer, body
 
 
+def _limit_memory(body_bytes: int) -> None:
+    """Millions of tiny values take 20 times their size, which could cost the pod its life."""
+    with contextlib.suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        resource.setrlimit(resource.RLIMIT_DATA, (_HELPER_BYTES + 6 * body_bytes, hard))
+
+
 def _serve_parent(window_tokens: int) -> None:
     """Ends when the router closes the pipe, not on the signal that starts its drain."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -134,6 +143,7 @@ def _serve_parent(window_tokens: int) -> None:
     while frame := source.read(_FRAME.size):
         head_size, body_size = _FRAME.unpack(frame)
         order: Order = pickle.loads(source.read(head_size))
+        _limit_memory(body_size)
         answer: Intake | Exception
         body = b""
         try:
@@ -143,6 +153,8 @@ def _serve_parent(window_tokens: int) -> None:
             body, answer.body = answer.body or b"", None
         except (ApiError, UnknownModel) as error:
             answer = error
+        except MemoryError:
+            answer = ApiError(413, "body_too_large", "The request body has too many parts to read.")
         head = pickle.dumps(answer)
         sink.writelines((_FRAME.pack(len(head), len(body)), head, body))
         sink.flush()

@@ -99,7 +99,8 @@ class Sharing:
         if is_up and self.is_up is False:
             log.warning("Redis at %s is back", self._address)
         elif not is_up and self.is_up is not False:
-            cause = f"{type(error).__name__}: {str(error)[:120]}"
+            # redis-py's messages can end in a client's repr, with its settings.
+            cause = f"{type(error).__name__}: {str(error).partition('<')[0][:120]}"
             log.warning(
                 "Redis at %s is away (%s); routing by the ring and what this router knows",
                 *(self._address, cause),

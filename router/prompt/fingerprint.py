@@ -28,6 +28,8 @@ Fallback = Literal["no_tokenizer", "no_template", "template_failed", "unreadable
 BYTES_SCHEME = f"bytes/{STRIDE}"
 PLAIN_OPENING_TOKENS = 1024  # stands for "the first user message" in a prompt with no messages
 
+_END_CHARS = 256
+
 
 @dataclass(frozen=True, slots=True)
 class Model:
@@ -106,8 +108,10 @@ class Fingerprinter:
         if isinstance(chat := source.content, Chat):
             roles = (message["role"] for message in chat.messages)
             count = next((n for n, role in enumerate(roles, 1) if role == "user"), 1)
-            data = as_bytes(Input(Chat(chat.messages[:count])), tick)
-            prompt.opening = xxh3_64_intdigest(data, root)
+            texts = [message["content"] for message in normalise(chat.messages[:count], tick)]
+            # Ends and lengths tell openings apart well enough, at no cost for a long one.
+            ends = "".join([f"{len(t)}:{t[:_END_CHARS]}{t[-_END_CHARS:]}" for t in texts])
+            prompt.opening = xxh3_64_intdigest(ends.encode(errors="replace"), root)
             # Measured from the end, since the template may put tools and more in front.
             later = sum(_rough_size(message) for message in chat.messages[count:])
             prompt.opening_tokens = prompt.tokens * max(0, size - later) // size

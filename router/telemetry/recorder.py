@@ -22,7 +22,7 @@ _STEP = TRACE_BLOCK_TOKENS // STRIDE * WIDTH
 class TraceRecorder:
     def __init__(self, path: Path) -> None:
         try:
-            self._file = path.open("a")
+            self._file = path.open("a", buffering=1)
         except OSError as error:
             raise ConfigError(f"record_trace: cannot write {path}: {error.strerror}") from None
         # The key dies with the process, so nobody can test a guessed prompt against the ids.

@@ -1,6 +1,7 @@
 """Overload, and input that is too big, too slow or too costly."""
 
 import asyncio
+import io
 import json
 
 import pytest
@@ -203,3 +204,11 @@ async def test_probes_and_other_requests_finish_while_a_costly_template_runs(sta
     assert not costly.done()
     assert (await costly).status == 200
     assert await router.metric("fingerprint_fallbacks_total", cause="too_slow") == 1
+
+
+async def test_a_body_of_countless_tiny_values_is_refused_before_it_exhausts_memory(stack):
+    router = await stack.router([await stack.replica()], tenants=TENANTS)
+    body = b'{"messages":[' + b"[[]]," * 12_000_000 + b"[]]}"
+    reply = await router.post(io.BytesIO(body), headers=key("acme"))
+    assert reply.status == 413 and "too many parts" in reply.json["error"]["message"]
+    assert (await router.post(chat(1), headers=key("acme"))).status == 200

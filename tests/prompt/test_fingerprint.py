@@ -37,7 +37,7 @@ def test_the_format_is_pinned(fingerprint, real_spec):
     body = chat("Be brief. " * 20, "Why?")
     by_tokens, _ = fingerprint(body, salt="s", model=Model("m", "m", real_spec))
     by_bytes, _ = fingerprint(body, salt="s", model=Model("m", "m"))
-    assert (by_tokens.chain.hex(), by_tokens.opening) == ("bb4aa8f7fca73967", 15477181088942816739)
+    assert (by_tokens.chain.hex(), by_tokens.opening) == ("bb4aa8f7fca73967", 4789156350006745779)
     assert by_bytes.chain.hex() == "8b478ec7aaf06593"
 
 

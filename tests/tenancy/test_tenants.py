@@ -224,8 +224,10 @@ async def test_the_canary_closes_only_the_route_that_ignores_the_salt(
 async def test_the_canary_sees_a_salt_that_is_checked_and_then_dropped(stack, replica):
     check = replica.salt_of
     replica.salt_of = lambda path, body: check(path, body)[:0]
-    router = await stack.router([replica], tenants=TENANTS)
-    assert router.app.fleet.servers[replica.name].verdicts["/v1/completions"] == "leaks"
+    router = await stack.router([replica], ready=False, tenants=TENANTS)
+    server = router.app.fleet.servers[replica.name]
+    await until(lambda: server.canary_has_run)
+    assert server.verdicts["/v1/completions"] == "leaks" and router.app.why_unready()
 
 
 async def test_the_canary_passes_with_caching_off_and_retries_a_busy_replica(stack):
@@ -235,7 +237,9 @@ async def test_the_canary_passes_with_caching_off_and_retries_a_busy_replica(sta
         return web.Response(status=503)
 
     replica.fault = busy
-    router = await stack.router([replica], tenants=TENANTS)
+    router = await stack.router([replica], ready=False, tenants=TENANTS)
+    await until(lambda: router.app.fleet.servers[replica.name].canary_has_run)
+    assert (await router.admin("/readyz")).status == 503
     assert (await router.post(chat(1), headers=key("acme"))).json["error"][
         "code"
     ] == "canary_pending"
