@@ -1,5 +1,6 @@
 """The `warmroute` command. Lab commands import their parts late, so serving never loads the lab."""
 
+import io
 import sys
 
 import typer
@@ -26,6 +27,8 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
     arguments = sys.argv[1:]
     if arguments[:1] == ["bench"] and arguments[1:2] not in ([], ["run"], ["compare"], ["--help"]):
         arguments.insert(1, "run")

@@ -16,6 +16,12 @@ from router.config.settings import Settings
 
 ENV_PREFIX = "WARMROUTE_"
 
+_PASTED = {
+    "\t": "a tab; indent with spaces",
+    "\xa0": "a no-break space here or just above; use a plain one",
+    "```": "a Markdown fence; remove it",
+}
+
 _Model = TypeVar("_Model", bound=BaseModel)
 _Path = tuple[str | int, ...]
 
@@ -63,10 +69,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
             data["models"] = yaml.safe_load(text)["models"]
     except yaml.MarkedYAMLError as error:
         # The parser's full message quotes the line, which may hold a key.
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = (error.problem or "").partition(" '")[0]
-        if "'\\t'" in (error.problem or ""):
-            problem = "a tab; indent with spaces"
+        nearby = "".join(text.split("\n")[max(0, line - 2) : line])
+        problem = next((fix for mark, fix in _PASTED.items() if mark in nearby), problem)
         raise ConfigError(f"{path}: line {line}: not valid YAML: {problem}") from None
     except (yaml.YAMLError, ValueError):
         raise ConfigError(

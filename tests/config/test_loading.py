@@ -86,6 +86,7 @@ def test_an_emptied_list_of_tenants_still_asks_for_keys(load, text):
             "tenants: [{name: a, api_key: hunter2}]",
             "tenants[0].api_key: no such setting; did you mean `api_keys`?",
         ),
+        ("port:\xa01\nhost: a", "line 2: not valid YAML: a no-break space"),
         ("tenants: [{name: a}]", "tenants[0].api_keys: nobody can call"),
         ("tenants: [{name: a, api_keys: [*hunter2]}]", "line 1: not valid YAML"),
         ("tenants: [{name: a, api_keys: [{env: UNSET}]}]", "UNSET holds no key"),
