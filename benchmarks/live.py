@@ -35,7 +35,7 @@ def start(
 
 def main(
     real: Annotated[bool, typer.Option(help="Three real vLLM replicas, or four simulated.")] = True,
-    seconds: float = 20,
+    seconds: float = 16,
     seed: int = 1,
 ) -> None:
     with scratch() as folder, contextlib.ExitStack() as fleet:

@@ -24,6 +24,7 @@ from router.gateway import fleet_view
 from router.gateway.admin import admin_app
 from router.gateway.admission import Admission
 from router.gateway.forwarding import Forwarder
+from router.gateway.gauges import export_gauges
 from router.gateway.offload import Offload
 from router.gateway.proxy import Proxy
 from router.gateway.relay import Relay
@@ -73,7 +74,7 @@ class Router:
             for service in settings.kubernetes.services
         ]
         self.connections = Connections(settings.timeouts.connect_s)
-        relay = Relay(settings.decision_headers, self._key.encode())
+        self.relay = relay = Relay(settings.decision_headers, self._key.encode())
         self.forwarder = Forwarder(
             self.fleet, self.dispatcher, self.connections, relay, self.metrics, settings.retries
         )
@@ -89,7 +90,7 @@ class Router:
             tracing=_tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None,
             recorder=TraceRecorder(settings.record_trace) if settings.record_trace else None,
         )
-        self._export_gauges()
+        export_gauges(self.metrics, self.proxy, self.watches, self.sharing)
         self._tasks: set[asyncio.Task[None]] = set()
         self._patient_until = math.inf
         self.fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -136,6 +137,9 @@ class Router:
                 self.proxy,
                 handler_cancellation=True,
                 access_log=None,
+                logger=logging.Logger(
+                    "unheard", logging.CRITICAL
+                ),  # malformed HTTP is no error of ours
                 keepalive_timeout=_KEEP_ALIVE_S,
                 max_line_size=settings.limits.header_bytes,
                 max_field_size=settings.limits.header_bytes,
@@ -157,7 +161,7 @@ class Router:
 
     async def drain(self) -> None:
         """Goes unready, keeps accepting for the delay, then lets requests finish."""
-        self.proxy.draining = True
+        self.proxy.draining = self.relay.draining = True
         await asyncio.sleep(self._delay_s)
         for site in self._api_runner.sites:
             await site.stop()
@@ -245,31 +249,6 @@ class Router:
             "redis": redis,
             **view,
         }
-
-    def _export_gauges(self) -> None:
-        gauge, gauges, proxy = self.metrics.gauge, self.metrics.gauges, self.proxy
-        fleet_view.export_gauges(self.metrics, self.fleet, self.dispatcher)
-        gauge("requests_in_flight", "Requests inside this router.", proxy.in_flight.total)
-        gauge("buffered_bytes", "Request bodies held in memory.", lambda: proxy.uploads.buffered)
-        gauges(
-            "prediction_drift", "1 while predicted and actual reuse disagree.", ("model",),
-            lambda: [((model,), drifts) for model, drifts in self.reporter.drifting.items()],
-        )  # fmt: skip
-        gauges(
-            "discovery_up", "0 while a Service cannot be watched.", ("service",),
-            lambda: [((watch.name,), watch.is_connected) for watch in self.watches],
-        )  # fmt: skip
-        if tenants := self.tenants:
-            gauge("tenants_stale", "1 after a failed reload.", lambda: bool(tenants.problem))
-        if sharing := self.sharing:
-            gauge("redis_up", "1 while hints are shared.", lambda: bool(sharing.is_up))
-            gauge("redis_peers", "Other routers heard from.", lambda: len(sharing.peers))
-            gauge(
-                "redis_differing_peers",
-                "Those with another scheme.",
-                lambda: sharing.peers.differing,
-            )
-            gauge("redis_outbox_bytes", "Hints waiting to be sent.", lambda: sharing.outbox.bytes)
 
 
 def _tracing(endpoint: str) -> "Tracing":

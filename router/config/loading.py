@@ -74,7 +74,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         nearby = "".join(text.split("\n")[max(0, line - 2) : line])
         problem = next((fix for mark, fix in _PASTED.items() if mark in nearby), problem)
         raise ConfigError(f"{path}: line {line}: not valid YAML: {problem}") from None
-    except (yaml.YAMLError, ValueError):
+    except (yaml.YAMLError, ValueError, RecursionError):
         raise ConfigError(
             f"{path}: not valid YAML: it holds a character or date that YAML refuses"
         ) from None

@@ -66,7 +66,7 @@ class Fleet:
         self.models = {}
         for server in known:
             for name, card in server.models.items():
-                base = card.get("parent") or name
+                base = str(card.get("parent") or name)
                 self.models[name] = Model(name, base, self.tokenizers.get(base))
             if server.hides_models:
                 self.models[UNLISTED_MODEL] = Model(UNLISTED_MODEL, UNLISTED_MODEL)

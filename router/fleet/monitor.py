@@ -87,7 +87,7 @@ class Monitor:
         try:
             cards = json.loads(await self._get("/v1/models"))["data"]
             models = {card["id"]: card for card in cards if isinstance(card["id"], str)}
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):
             raise ProbeFailed("/v1/models did not answer with a list of models") from None
         except ProbeFailed as failure:
             if failure.status not in (401, 403):

@@ -1,5 +1,6 @@
 """One attempt on one replica: send the request, and read the reply until a retry is impossible."""
 
+import re
 import time
 from typing import Literal
 
@@ -17,6 +18,9 @@ Cause = Literal["refused", "reset", "timeout", "frozen", "shutdown"]
 
 HELD_REPLY_BYTES = 1 << 20  # a plain reply up to this size is read whole, so a cut one is retried
 BROKEN = (ClientError, HttpProcessingError, EofStream, OSError)
+
+_ERROR_EVENTS = (b'data: {"error"', b"event: error")
+_CALLERS_FAULT = re.compile(rb'"code": ?4\d\d|invalid_request_error')
 
 
 class AttemptFailed(Exception):
@@ -66,6 +70,13 @@ class Exchange:
         if self.aborted:
             raise AttemptFailed(self.aborted)
         self.chunks += 1
+
+    @property
+    def status(self) -> int:
+        """A stream that opens with an error event has failed, whatever its head says."""
+        if self.is_stream and self.first.startswith(_ERROR_EVENTS):
+            return 400 if _CALLERS_FAULT.search(self.first) else 500
+        return self.head.code
 
     def abort(self, cause: Cause) -> None:
         self.aborted = cause

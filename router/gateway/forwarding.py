@@ -54,7 +54,7 @@ class Forwarder:
             arrived = True
             try:
                 cause = await self._attempt(exchange)
-                status = 0 if cause else exchange.head.code
+                status = 0 if cause else exchange.status
                 arrived = 0 < status < 400
                 if cause == "refused":
                     self._fleet.mark_down(server, "it refused a connection")
@@ -63,7 +63,6 @@ class Forwarder:
                 elif arrived:
                     # Another replica has served it, so the request was not to blame.
                     self._blame(suspects)
-                    server.outlier.succeeded(exchange.active_at)
                 if not arrived:
                     lease.close(arrived=False)
                     if retry := self._retry(call, cause, status, tried, suspects):
@@ -98,12 +97,15 @@ class Forwarder:
 
     async def _answer(self, exchange: Exchange) -> web.StreamResponse:
         exchange.call.upload.release()
-        if exchange.head.code >= 300 or (not exchange.is_stream and exchange.payload.at_eof()):
-            return self._relay.whole(exchange)
-        response = await self._relay.stream(exchange)
+        server, response = exchange.seat.server, None
+        succeeded = exchange.status < 400
+        if exchange.head.code < 300 and (exchange.is_stream or not exchange.payload.at_eof()):
+            response = await self._relay.stream(exchange)
         if exchange.aborted in ("reset", "timeout"):
-            self._fleet.failed(exchange.seat.server, "it cut a stream short")
-        return response
+            self._fleet.failed(server, "it cut streams short")
+        elif succeeded and not exchange.aborted:
+            server.outlier.succeeded(exchange.active_at)
+        return self._relay.whole(exchange) if response is None else response
 
     def _retry(
         self,

@@ -21,7 +21,7 @@ from router.gateway.upload import Upload, Uploads
 from router.prompt.chain import Prompt
 from router.routing.placement import Lease
 from router.routing.queue import Job
-from router.telemetry.record import Record
+from router.telemetry.record import CLIENT_GONE, Record
 from router.telemetry.recorder import TraceRecorder
 from router.telemetry.reporter import Reporter
 from router.tenancy.directory import ANYONE, Caller
@@ -60,7 +60,7 @@ class Proxy:
         except ApiError as error:
             response = _refusal(request, record, route, error)
         except ConnectionError:
-            raise  # the client has gone
+            response = web.Response(status=CLIENT_GONE)
         except Exception:
             log.exception("request %s met a fault in the router", record.request_id)
             fault = ApiError(500, "router_fault", "The router failed; its log has the request id.")

@@ -26,6 +26,7 @@ class Relay:
     def __init__(self, decision_headers: bool, router_key: bytes) -> None:
         self._decision_headers = decision_headers
         self._router_key = router_key
+        self.draining = False
 
     def whole(self, exchange: Exchange) -> web.Response:
         """For a reply that is already complete, and for any error."""
@@ -47,6 +48,8 @@ class Relay:
         call, record, payload = exchange.call, exchange.call.record, exchange.payload
         response = web.StreamResponse(status=exchange.head.code, headers=self._headers(exchange))
         response.headers["X-Accel-Buffering"] = "no"
+        if self.draining:
+            response.force_close()  # or a busy client would keep this router until its deadline
         writer = await response.prepare(call.request)
         assert writer
         # The Responses API opens its stream before prefill; the others with the first token.

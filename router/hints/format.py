@@ -94,4 +94,4 @@ def read_saved(data: bytes) -> Saved | None:
             return None
         ends.append(len(run) + (ends[parent] if parent >= 0 else 0))
     fits = sum(ends) < _MAX_REPLAYED_BYTES and all(use < len(ends) for use in saved.uses)
-    return saved if saved.version == VERSION and fits else None
+    return saved if saved.version == VERSION and fits and min(saved.through) >= 0 else None

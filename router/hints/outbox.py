@@ -49,7 +49,7 @@ class Outbox:
         floor = self.bytes - _BATCH_BYTES
         while self._hints and self.bytes > floor:
             batch.hints.append(self._pop())
-        batch.loads = {replica.name: replica.own for replica in self._loads}
+        batch.loads = {replica.name: replica.published for replica in self._loads}
         self._loads.clear()
         if not self._hints:
             self._since = 0.0

@@ -127,7 +127,7 @@ class Sharing:
         if heartbeat:
             replicas = self._fleet.seats
             batch.heartbeat, batch.schemes = True, self._schemes()
-            batch.loads = {r.name: load for r in replicas if (load := r.own).requests}
+            batch.loads = {r.name: load for r in replicas if (load := r.published).requests}
             cache_bytes = sum(r.cache_tokens for r in replicas) // STRIDE * WIDTH
             self._log_bytes = max(MIN_LOG_BYTES, 2 * cache_bytes)
         data = encode(batch)

@@ -68,7 +68,7 @@ class Snapshots:
                 if chain or is_new:
                     self._placer.occupancy.record(replica, chain, unnamed_tokens)
             if is_new:
-                replay_after[replica.name] = max((0, 0), saved.through) if saved else (0, 0)
+                replay_after[replica.name] = saved.through if saved else (0, 0)
         await self._replay(redis, replay_after, position)
         self._restored, self._members = set(members.values()), members
 

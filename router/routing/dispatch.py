@@ -100,7 +100,9 @@ class Dispatcher:
 
     def is_saturated(self, replica: Replica) -> bool:
         limit = max(_MIN_BACKLOG_TOKENS, self._limits.backlog_s * replica.prefill_rate)
-        return replica.engine_waiting > 0 or replica.prefill > limit
+        # A guess that is too slow would cap throughput, so it counts only if the engine agrees.
+        backlog = replica.prefill - (0 if replica.is_behind else replica.guessed_prefill)
+        return replica.engine_waiting > 0 or backlog > limit
 
     def _refuse(self, job: Job, refusal: Refusal) -> None:
         self.queue.remove(job)

@@ -49,6 +49,7 @@ class Pace:
         # Gauges lag the ledger by a step, so only what two reports in a row show is believed.
         foreign, self._unbooked = min(unbooked, self._unbooked), unbooked
         replica.engine_waiting, self._waiting = min(waiting, self._waiting), waiting
+        replica.is_behind = waiting > 0
         size = report.prefill_tokens / report.prefills if report.prefills else 0
         each = int(size) or _TYPICAL_PROMPT_TOKENS
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)
@@ -57,6 +58,7 @@ class Pace:
 
     def forget_report(self) -> None:
         self.replica.engine_waiting = self._unbooked = self._waiting = 0
+        self.replica.is_behind = False
         self.replica.set_other(UNKNOWN_SENDER, Load())
 
     def _learn_rate(self, report: EngineReport) -> None:

@@ -25,7 +25,17 @@ class Listener(Protocol):
 
 
 class Lease:
-    __slots__ = ("_placer", "held", "indexed", "is_open", "prefill", "prompt", "reason", "replica")
+    __slots__ = (
+        "_placer",
+        "held",
+        "indexed",
+        "is_guessed",
+        "is_open",
+        "prefill",
+        "prompt",
+        "reason",
+        "replica",
+    )
 
     def __init__(
         self, placer: "Placer", choice: Choice, prompt: Prompt, held: int, indexed: bool
@@ -37,6 +47,7 @@ class Lease:
         self.held = held
         self.indexed = indexed
         self.prefill = prompt.tokens - self.cached
+        self.is_guessed = False
         self.is_open = True
 
     @property
@@ -47,6 +58,7 @@ class Lease:
 
     def prefilled(self) -> None:
         if self.prefill:
+            self.replica.guessed_prefill -= self.prefill * self.is_guessed
             self._placer.change_load(self.replica, 0, -self.prefill, 0)
             self.prefill = 0
             self._placer.on_room()
@@ -54,6 +66,7 @@ class Lease:
     def close(self, *, arrived: bool = True, output_tokens: int = 0) -> None:
         if self.is_open:
             self.is_open = False
+            self.prefilled()
             self._placer.release(self, arrived, output_tokens)
             self._placer.on_room()
 
@@ -99,6 +112,8 @@ class Placer:
     def estimate_prefill(self, lease: Lease, now: float) -> None:
         """For a reply that shows no first token: its prefill is released by the clock."""
         replica = lease.replica
+        lease.is_guessed = True
+        replica.guessed_prefill += lease.prefill
         done_at = now + replica.prefill / replica.prefill_rate
         heapq.heappush(self._estimates, (done_at, next(self._order), lease))
 
@@ -113,8 +128,7 @@ class Placer:
 
     def release(self, lease: Lease, arrived: bool, output_tokens: int) -> None:
         replica, prompt = lease.replica, lease.prompt
-        self.change_load(replica, -1, -lease.prefill, -prompt.tokens - ANSWER_TOKENS)
-        lease.prefill = 0
+        self.change_load(replica, -1, 0, -prompt.tokens - ANSWER_TOKENS)
         chain = prompt.chain if lease.indexed else b""
         if not arrived:
             if chain:

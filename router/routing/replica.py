@@ -21,7 +21,9 @@ class Replica:
         "block_tokens",
         "cache_tokens",
         "engine_waiting",
+        "guessed_prefill",
         "incarnation",
+        "is_behind",
         "max_prompt_tokens",
         "name",
         "prefill",
@@ -44,6 +46,8 @@ class Replica:
         self.share = weight  # the weight, corrected for measured speed and a gradual start
         self.prefill_rate = DEFAULT_PREFILL_TOKENS_PER_S
         self.engine_waiting = 0  # requests in the engine's own queue, as far as we can tell
+        self.is_behind = False  # its last report had some
+        self.guessed_prefill = 0  # the part of our own that only the clock will release
         # Totals over this router, its peers and unknown senders.
         self.requests = self.prefill = self.tokens = 0
         self._others: dict[str, Load] = {}
@@ -67,6 +71,12 @@ class Replica:
 
     def other(self, sender: str) -> Load:
         return self._others.get(sender, NO_LOAD)
+
+    @property
+    def published(self) -> Load:
+        """Our load as peers get it: without guesses, which must not close their gates."""
+        own = self.own
+        return own._replace(prefill=own.prefill - self.guessed_prefill)
 
     @property
     def own(self) -> Load:

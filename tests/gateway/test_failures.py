@@ -30,12 +30,20 @@ def cuts_after(data):
     return cut
 
 
+async def opens_with_an_error(request):
+    response = await open_stream(request)
+    await response.write(b'data: {"error": {"message": "EngineDeadError", "code": 500}}\n\n')
+    return response
+
+
 async def statuses(router, count, **fields):
     return {(await router.post(chat(n, **fields))).status for n in range(count)}
 
 
 @pytest.mark.parametrize(
-    "fault", [answers(500), answers(503), cuts_after(b"")], ids=["500", "503", "cut"]
+    "fault",
+    [answers(500), answers(503), cuts_after(b""), opens_with_an_error],
+    ids=["500", "503", "cut", "event"],
 )
 async def test_a_replica_that_fails_fast_is_ejected_and_loses_no_request(stack, fault):
     bad, *_ = replicas = await stack.replicas(3)
@@ -44,6 +52,14 @@ async def test_a_replica_that_fails_fast_is_ejected_and_loses_no_request(stack, 
     assert await statuses(router, 60, stream=True) == {200}
     assert router.state(bad) == "ejected" and len(bad.seen) == 5
     await router.settled()
+
+
+async def test_a_replica_that_cuts_every_stream_is_ejected(stack):
+    bad, _ = replicas = await stack.replicas(2)
+    router = await stack.router(replicas, policy="round-robin", health={"first_ejection_s": 60})
+    bad.fault = cuts_after(TOKEN)
+    await statuses(router, 14, stream=True)
+    assert router.state(bad) == "ejected" and len(bad.seen) == 5
 
 
 async def test_an_ejected_replica_gets_a_trial_and_returns_when_well(stack):
@@ -211,8 +227,9 @@ async def test_a_drain_finishes_streams_and_cuts_those_past_the_deadline(stack):
     await until(lambda: router.load()[0] == 2)
     draining = asyncio.create_task(router.app.drain())
     assert (await router.admin("/readyz")).status == 503
-    late = await router.post(chat(2))
-    assert (late.status, late.headers["Connection"]) == (200, "close")
+    for stream in (False, True):
+        late = await router.post(chat(2, stream=stream))
+        assert (late.status, late.headers["Connection"]) == (200, "close")
     short, long = await calls
     await draining
     assert short.body.endswith(b"[DONE]\n\n") and b"shutting down" in long.body

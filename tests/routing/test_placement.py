@@ -90,7 +90,9 @@ def test_the_ledger_always_returns_to_zero(policy, steps):
     rig.dispatcher.release(1e9)
     for replica in rig.replicas:
         replica.set_other("peer", Load())
-    assert {(r.requests, r.prefill, r.tokens) for r in rig.replicas} == {(0, 0, 0)}
+    assert {(r.requests, r.prefill, r.tokens, r.guessed_prefill) for r in rig.replicas} == {
+        (0,) * 4
+    }
     assert rig.dispatcher.queue.tokens == 0
 
 
@@ -166,6 +168,14 @@ def test_without_a_first_token_prefill_is_released_by_estimate():
     assert replica.prefill == 19_969
     rig.placer.advance(1.1)
     assert (replica.prefill, replica.requests) == (0, 1)
+
+
+def test_estimated_prefill_fills_a_replica_only_when_its_engine_is_behind():
+    rig = Rig(1)
+    replica = rig.place((1, 19_968), shows_first_token=False).replica
+    assert not rig.dispatcher.is_saturated(replica) and replica.published.prefill == 0
+    Pace(replica).observe(EngineReport(waiting=1), booked_before=1)
+    assert rig.dispatcher.is_saturated(replica)
 
 
 def test_a_replica_that_joins_a_busy_fleet_is_warmed_gradually():

@@ -90,7 +90,7 @@ class _Router:
         self._tell_peers(replica, lambda peer, twin: peer.occupancy.clear(twin))
 
     def load_changed(self, replica: Replica) -> None:
-        load = replica.own
+        load = replica.published
         self._tell_peers(replica, lambda peer, twin: twin.set_other(self.name, load))
 
     def _tell_peers(self, replica: Replica, apply: Callable[[Placer, Replica], None]) -> None:
