@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +26,7 @@ def add_options(parser: Any) -> None:
     add = parser.add_argument
     add("--model", default="", help="default: the first that the endpoint lists")
     add("--api-keys", default="", is_secret=True, env_var="LOCUST_API_KEYS", help="comma-separated")
-    add("--salt", default="locust", help="change it to start cold; empty sends none")
+    add("--salt", default=secrets.token_hex(8), help="fresh, so a run starts cold; empty for none")
     add("--fleet-cache-tokens", type=int, default=1_000_000, help="the replicas' caches, summed")
     add("--prompt-tokens", type=int, default=2000)
     add("--output-tokens", type=int, default=64)

@@ -32,6 +32,16 @@ def pytest_configure():
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(8192, hard)), hard))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A folder's tests share servers and installs, so one worker runs them all."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+    items.sort(
+        key=lambda item: item.path.parent.name not in ("real_vllm", "deploy")
+    )  # slowest first
+
+
 def pytest_runtest_setup(item):
     for name in OPT_IN:
         if item.get_closest_marker(name) and not item.config.getoption(name):
