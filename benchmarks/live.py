@@ -37,6 +37,7 @@ def main(
     real: Annotated[bool, typer.Option(help="Three real vLLM replicas, or four simulated.")] = True,
     seconds: float = 16,
     seed: int = 1,
+    only: Annotated[str | None, typer.Option(help="One workload.")] = None,
 ) -> None:
     with scratch() as folder, contextlib.ExitStack() as fleet:
         if real:
@@ -46,6 +47,8 @@ def main(
             replicas = fleet.enter_context(simulated(folder, 4, SPEC)).urls
         size = Size(len(replicas) * SPEC.cache_tokens, 1500, output_tokens=8, working_set=0.4)
         for workload, each in RATES.items():
+            if only not in (None, workload):
+                continue
             rate = each * len(replicas)
             planned, rows = plan(workload, size, round(rate * seconds), rate, seed), []
             for name in ("warmroute", *PEERS):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import random
 import time
 from collections import defaultdict
@@ -100,15 +101,22 @@ async def compare(routers: dict[str, processes.Running], replica: str, rounds: i
         [f"CPU, {case}", *(cell(costs, name) for name in routers)] for case, costs in cpu.items()
     ]
     rows += [[f"Added at 32 KB, p{p}", *(added(name, p) for name in routers)] for p in (50, 99)]
+    rows.append(
+        ["CPU, 32 KB, best round", *(f"{min(cpu['32 KB'][name]):,.0f}" for name in routers)]
+    )
     print_table(["Microseconds", *routers], rows)
 
 
 def main(rounds: int = 5) -> None:
+    # Routers get a core to themselves, as in a pod. Children inherit it.
+    *others, own = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, others)
     with scratch() as folder, stub_replicas(4) as replicas, contextlib.ExitStack() as stack:
         quiet = ("--log-level", "warning")
         full = config_flags(
             folder, tenants=tenants("acme"), redis=stack.enter_context(RedisServer(folder)).url
         )
+        os.sched_setaffinity(0, [own])
         routers = {
             SMG: stack.enter_context(peer(SMG, replicas)),
             "warmroute": stack.enter_context(processes.router(replicas, *quiet)),
@@ -116,6 +124,7 @@ def main(rounds: int = 5) -> None:
                 processes.router(replicas, *quiet, *full, env=SECRET)
             ),
         }
+        os.sched_setaffinity(0, others)
         uvloop.run(compare(routers, replicas[0], rounds))
 
 

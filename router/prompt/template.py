@@ -12,12 +12,16 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from router.prompt.conversation import developer_as_system, hoist_system, normalise
 from router.prompt.inputs import Chat, Message, Tick, unlimited
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset(
+    ("first", "last", "index", "index0")
+)  # the sandbox allows them, slowly
 _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE "
 
 
@@ -36,6 +40,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # `message.role` is the commonest step, and Jinja's own way raises an exception for each.
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def make_globals(self, d: Any) -> dict[str, Any]:
