@@ -62,10 +62,13 @@ class Offload:
         `upload`."""
         if upload.size > INLINE_BYTES:
             return None
+        gc.disable()  # a body of many small values would set off collections that free nothing
         try:
             intake = take_in(b"".join(upload.chunks), order, self._fingerprint, _allow(INLINE_S))
         except OutOfTime:
             return None
+        finally:
+            gc.enable()
         if intake.body is not None:
             upload.chunks[:], intake.body = [intake.body], None
         return intake
