@@ -10,7 +10,7 @@ from aiohttp.streams import EofStream
 
 from router.fleet.fleet import Seat
 from router.gateway.call import Call
-from router.gateway.upstream import Connection, Connections
+from router.gateway.upstream import Connection, Connections, Shortcut
 from router.routing.placement import Lease
 from router.tenancy import response_ids
 
@@ -78,6 +78,16 @@ class Exchange:
             return 400 if _CALLERS_FAULT.search(self.first) else 500
         return self.head.code
 
+    async def read(self, shortcut: Shortcut | None) -> bytes:
+        """The next bytes that `shortcut` does not take, or none at the end of the reply."""
+        data = self.payload.read_nowait()
+        if not data:
+            if self._connection is not None and self._connection.is_between_events:
+                self._connection.shortcut = shortcut
+            data = await self.payload.readany()
+        self.chunks += 1
+        return data
+
     def abort(self, cause: Cause) -> None:
         self.aborted = cause
         if self._connection is not None and self._connection.transport:
@@ -86,7 +96,7 @@ class Exchange:
     def close(self, now: float) -> None:
         """A connection with a reply still on it is dropped, which makes vLLM stop generating."""
         if (connection := self._connection) is not None:
-            self._connection = None
+            self._connection = connection.shortcut = None
             if self.chunks and self.payload.at_eof():
                 self._connections.give_back(self.seat.server, connection, now)
             else:

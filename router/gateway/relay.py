@@ -11,6 +11,8 @@ from router.gateway.errors import ApiError
 from router.gateway.exchange import BROKEN, Exchange
 from router.gateway.headers import REQUEST_ID, reply_headers
 from router.gateway.redaction import withhold_echo
+from router.gateway.splice import Splice
+from router.gateway.upstream import EVENT_END
 
 _LAST_EVENTS = (b"[DONE]", b"message_stop", b"response.completed", b"response.incomplete",
                 b"response.failed")  # fmt: skip
@@ -45,7 +47,7 @@ class Relay:
         return web.Response(status=status, headers=headers, body=body)
 
     async def stream(self, exchange: Exchange) -> web.StreamResponse:
-        call, record, payload = exchange.call, exchange.call.record, exchange.payload
+        call, record = exchange.call, exchange.call.record
         response = web.StreamResponse(status=exchange.head.code, headers=self._headers(exchange))
         response.headers["X-Accel-Buffering"] = "no"
         if self.draining:
@@ -57,6 +59,8 @@ class Relay:
         waiting, salt = exchange.is_stream, call.intake.salt
         chunk, exchange.first = exchange.first, b""
         recent: deque[bytes] = deque(maxlen=3)  # enough to hold the usage
+        both_chunked = exchange.head.chunked and "Transfer-Encoding" in response.headers
+        shortcut = Splice(exchange, recent).pass_on if exchange.is_stream and both_chunked else None
         cut: ApiError | None = None
         while chunk:
             if salt and salt in chunk:
@@ -69,11 +73,10 @@ class Relay:
                 exchange.lease.prefilled()
             recent.append(chunk)
             try:
-                chunk = await payload.readany()
+                chunk = await exchange.read(None if waiting else shortcut)
             except BROKEN:
                 exchange.aborted = exchange.aborted or "reset"
                 break
-            exchange.chunks += 1
         ending = b"".join(recent)
         if not exchange.aborted and _ends_early(exchange, ending):
             exchange.aborted = "reset"
@@ -86,7 +89,7 @@ class Relay:
             return response
         record.status, record.error = cut.status, cut.code
         if exchange.is_stream:
-            gap = b"" if not ending or ending.endswith(b"\n\n") else b"\n\n"
+            gap = b"" if not ending or ending.endswith((b"\n\n", EVENT_END)) else b"\n\n"
             await writer.write(gap + cut.event(call.route.api))
         elif call.request.transport:
             call.request.transport.abort()  # JSON has no way to say so

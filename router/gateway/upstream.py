@@ -7,6 +7,7 @@ whether a failed connection had been reused, which decides whether a retry is fr
 import asyncio
 import ssl
 from collections import deque
+from collections.abc import Callable
 from functools import cached_property
 
 from aiohttp.client_proto import ResponseHandler
@@ -15,8 +16,34 @@ from router.fleet.server import Server
 
 IDLE_S = 3.0  # vLLM closes idle connections at 5 s
 READ_BUFFER_BYTES = 32 << 10  # reading pauses at twice this, which bounds a slow client's cost
+EVENT_END = b"\n\n\r\n"  # of a server-sent event, and of the HTTP chunk around it
 
-Connection = ResponseHandler  # also a queue, and so falsy when idle: compare it with None
+Shortcut = Callable[[bytes], bool]
+
+
+class Connection(ResponseHandler):
+    """Also a queue, and so falsy when idle: compare it with None."""
+
+    is_between_events = False
+    shortcut: Shortcut | None = None  # is offered each read before the parser, until it refuses one
+    _is_paused = False
+
+    def data_received(self, data: bytes) -> None:
+        if data:
+            if self.shortcut and self.shortcut(data):
+                return
+            self.shortcut, self.is_between_events = None, data.endswith(EVENT_END)
+        super().data_received(data)
+
+    def pause_reading(self) -> None:
+        self._is_paused = True
+        super().pause_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        """aiohttp asks for this after every read, and it runs the parser again."""
+        if self._is_paused:
+            self._is_paused = False
+            super().resume_reading(resume_parser)
 
 
 class Connections:
@@ -36,7 +63,7 @@ class Connections:
     async def open(self, server: Server) -> Connection:
         loop, url = asyncio.get_running_loop(), server.url
         assert url.raw_host and url.port
-        connection = ResponseHandler(loop)
+        connection = Connection(loop)
         connection.set_response_params(
             read_until_eof=True, auto_decompress=False, read_bufsize=READ_BUFFER_BYTES
         )

@@ -157,15 +157,17 @@ async def test_deep_nesting_is_400_and_500_levels_pass(stack):
         assert (await router.post(body.encode())).status == status
 
 
-async def test_a_slow_reader_holds_the_replica_back_and_is_dropped_in_the_end(stack):
+@pytest.mark.parametrize("gap_s", [0, 0.001], ids=["at once", "a chunk in each read"])
+async def test_a_slow_reader_holds_the_replica_back_and_is_dropped_in_the_end(stack, gap_s):
     written = 0
 
     async def flood(request):
         nonlocal written
         response = await open_stream(request)
         while written < 200 << 20:
-            await response.write(TOKEN * 1000)
-            written += len(TOKEN) * 1000
+            await response.write(TOKEN * 500)
+            written += len(TOKEN) * 500
+            await asyncio.sleep(gap_s)
         return response
 
     replica = await stack.replica()

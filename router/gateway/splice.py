@@ -1,0 +1,48 @@
+"""Passes a stream's events from the replica's socket to the client's, in the call that reads them.
+
+Parsing an event, waking its request's task and framing it again would cost as much as both system
+calls. Only whole HTTP chunks go this way, so the parser, which never sees them, stays between two.
+"""
+
+import re
+from collections import deque
+
+from router.gateway.exchange import Exchange
+from router.gateway.upstream import EVENT_END
+
+_SIZE_LINE = re.compile(rb"([0-9a-fA-F]{1,6})\r\n")
+
+
+class Splice:
+    __slots__ = ("_client", "_exchange", "_recent", "_salt")
+
+    def __init__(self, exchange: Exchange, recent: deque[bytes]) -> None:
+        self._exchange, self._recent = exchange, recent
+        self._client, self._salt = exchange.call.request.protocol, exchange.call.intake.salt
+
+    def pass_on(self, data: bytes) -> bool:
+        """False leaves the bytes to the relay, which knows back-pressure, endings and errors."""
+        transport = self._client.transport
+        if transport is None or transport.is_closing() or self._client.writing_paused:
+            return False
+        events = count_events(data)
+        if not events or (self._salt and self._salt in data):
+            return False
+        transport.write(data)
+        self._exchange.chunks += events
+        self._recent.append(data)
+        return True
+
+
+def count_events(data: bytes) -> int:
+    """0 unless `data` is whole HTTP chunks, each of which ends an event."""
+    events = end = 0
+    while size_line := _SIZE_LINE.match(data, end):
+        start = size_line.end()
+        end = start + int(size_line[1], 16) + 2
+        if end > len(data) or not data.endswith(EVENT_END, start, end):
+            return 0
+        events += 1
+        if end == len(data):
+            return events
+    return 0
