@@ -1,6 +1,7 @@
-"""A JSON request body, split at its top level so that untouched values keep their bytes."""
+"""A JSON request body. If it is changed, the values that were not touched keep their bytes."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -18,60 +19,57 @@ class BadBody(ValueError):
 class Body:
     """Reads a body as vLLM does: UTF-16, a BOM and NaN are accepted, and the last key wins."""
 
-    __slots__ = ("_fields", "_values", "changed", "raw")
+    __slots__ = ("_given", "_rewritten", "_values", "changed", "get", "raw")
+
+    get: Callable[..., Any]  # a field's value, or the default if it is absent or null
 
     def __init__(self, raw: bytes) -> None:
-        self.raw = raw
-        self.changed = False
-        self._values: dict[str, Any] = {}
-        self._fields: dict[str, msgspec.Raw]
         try:
-            self._fields = _split(raw)
-        except RecursionError:
-            raise BadBody(_TOO_DEEP) from None
-        except (msgspec.MsgspecError, ValueError):
+            values = _decode(raw)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
             values = _parse_leniently(raw)
-            if not isinstance(values, dict):
-                raise BadBody("The request body must be a JSON object.") from None
-            self._values = values
-            self._fields = {name: _encode(value) for name, value in values.items()}
+        if not isinstance(values, dict):
+            raise BadBody("The request body must be a JSON object.")
+        self.raw, self.changed = raw, False
+        self._values: dict[str, Any] = values
+        self._rewritten: set[str] = set()
+        if None in values.values():
+            values = {name: value for name, value in values.items() if value is not None}
+        self._given = values  # those that are not null
+        self.get = values.get
 
     def __contains__(self, name: str) -> bool:
-        return name in self._fields
-
-    def get(self, name: str, default: Any = None) -> Any:
-        """The field's value, or `default` if it is absent or null."""
-        if name not in self._fields:
-            return default
-        if name not in self._values:
-            try:
-                self._values[name] = _decode(self._fields[name])
-            except (msgspec.MsgspecError, ValueError, RecursionError):
-                self._values[name] = _parse_leniently(bytes(self._fields[name]))
-        value = self._values[name]
-        return default if value is None else value
+        return name in self._values
 
     def set(self, name: str, value: Any) -> None:
-        self._fields[name] = _encode(value)
-        self._values[name] = value
+        self._values[name] = self._given[name] = value
+        self._rewritten.add(name)
         self.changed = True
 
     def drop(self, name: str) -> None:
-        if self._fields.pop(name, None) is not None:
+        if name in self._values:
+            del self._values[name]
+            self._given.pop(name, None)
             self.changed = True
 
     def encode(self) -> bytes:
         """UTF-8 JSON with each key once, ending in the closing brace."""
+        try:
+            as_sent = _split(self.raw)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            as_sent = {}
         parts: list[bytes | memoryview] = []
-        for name, value in self._fields.items():
-            parts += (b"," if parts else b"{", json.dumps(name).encode(), b":", memoryview(value))
+        for name, value in self._values.items():
+            is_kept = name in as_sent and name not in self._rewritten
+            written = memoryview(as_sent[name]) if is_kept else _encode(value)
+            parts += (b"," if parts else b"{", _encode(name), b":", written)
         parts.append(b"}" if parts else b"{}")
         return b"".join(parts)
 
 
-def _encode(value: Any) -> msgspec.Raw:
+def _encode(value: Any) -> bytes:
     try:
-        return msgspec.Raw(json.dumps(value).encode())
+        return json.dumps(value).encode()
     except RecursionError:
         raise BadBody(_TOO_DEEP) from None
 

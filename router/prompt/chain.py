@@ -25,8 +25,11 @@ class Prompt:
 
 
 def digest(*fields: str) -> int:
-    encoded = [field.encode(errors="surrogatepass") for field in fields]
-    return xxh3_64_intdigest(b"".join([b"%d:%b" % (len(field), field) for field in encoded]))
+    data = b""
+    for field in fields:
+        encoded = field.encode("utf-8", "surrogatepass")
+        data += b"%d:%b" % (len(encoded), encoded)
+    return xxh3_64_intdigest(data)
 
 
 def pack(token_ids: Sequence[int]) -> bytes:

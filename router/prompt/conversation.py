@@ -27,7 +27,7 @@ def normalise(messages: list[Message], tick: Tick, *, as_parts: bool = False) ->
         tick()
         role, content = message["role"], message.get("content")
         if as_parts or type(content) is not str or content.startswith(BILLING_LINE):
-            content = _content(role, content, as_parts, tick)
+            content = content_of(role, content, as_parts, tick)
         shaped = {"role": role, "content": content}
         if len(message) > 2 or "content" not in message:
             _copy_extras(message, shaped)
@@ -55,7 +55,7 @@ def hoist_system(messages: list[Message]) -> list[Message]:
     return [{"role": "system", "content": system}, *rest] if system else rest
 
 
-def _content(role: str, content: Any, as_parts: bool, tick: Tick) -> Any:
+def content_of(role: str, content: Any, as_parts: bool, tick: Tick) -> Any:
     media: list[str] = []
     texts: list[str] = []
     for part in [content] if isinstance(content, str) else content or ():

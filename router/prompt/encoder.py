@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+import numpy
 import tokenizers
 from xxhash import xxh3_64_intdigest
 
@@ -103,7 +104,7 @@ class Encoder:
                 continue
             if known is None:
                 tick((end - start) * _WORST_S_PER_BYTE)
-                known = extend(last, rest + pack(self._ids(text[start:end])))
+                known = extend(last, rest + self._packed(text[start:end]))
                 if end < limit:
                     pieces[key] = known
                     if len(pieces) > REMEMBERED_PIECES:
@@ -123,6 +124,11 @@ class Encoder:
 
     def _ids(self, text: bytes) -> list[int]:
         return self.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
+
+    def _packed(self, text: bytes) -> bytes:
+        """As `pack(ids)`. Making a list of Python integers would take longer than tokenizing."""
+        encoding = self.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
+        return numpy.from_dlpack(encoding.ids_dlpack).astype("<u4").tobytes()
 
     def _cut_is_clean(self, text: bytes, at: int) -> bool:
         """No token spans a cut, but some tokenizers treat the start of a text apart."""

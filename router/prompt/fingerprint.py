@@ -18,9 +18,9 @@ from router.prompt.chain import (
     fingerprint_at,
     pack,
 )
-from router.prompt.conversation import MEDIA_MARK, normalise
+from router.prompt.conversation import MEDIA_MARK, content_of, normalise
 from router.prompt.encoder import Encoder, Encoders, NoTemplate, TokenizerSpec
-from router.prompt.inputs import Chat, Input, OutOfTime, Tick, unlimited
+from router.prompt.inputs import BILLING_LINE, Chat, Input, Message, OutOfTime, Tick, unlimited
 
 Reader = Callable[[Body, Tick], list[Input]]
 Fallback = Literal["no_tokenizer", "no_template", "template_failed", "unreadable", "too_slow"]
@@ -51,19 +51,19 @@ class Fingerprinter:
         self, read: Reader, body: Body, model: Model, salt: str, tick: Tick = unlimited
     ) -> tuple[Prompt, Fallback | None]:
         """The prompt, and why it is not made of tokens. Raises `BadBody` and `OutOfTime` only."""
-        unknown = Prompt(tokens=len(body.raw) // TOKEN_BYTES)
+        rough_tokens = len(body.raw) // TOKEN_BYTES
         try:
             inputs = read(body, tick)
             if not inputs:
-                return unknown, None
+                return Prompt(tokens=rough_tokens), None
             prompt, fallback = self._first(inputs[0], model, salt, tick)
         except (BadBody, OutOfTime):
             raise
         except Exception:  # noqa: BLE001 - any JSON can arrive; the replica says what is wrong
-            return unknown, "unreadable"
+            return Prompt(tokens=rough_tokens), "unreadable"
         if len(inputs) > 1:
             # A batch is routed by its first prompt, and the others count as load.
-            prompt.tokens, prompt.exact = max(prompt.tokens, unknown.tokens), False
+            prompt.tokens, prompt.exact = max(prompt.tokens, rough_tokens), False
         return prompt, fallback
 
     def _first(
@@ -106,14 +106,9 @@ class Fingerprinter:
         if not prompt.chain:
             return
         if isinstance(chat := source.content, Chat):
-            roles = (message["role"] for message in chat.messages)
-            count = next((n for n, role in enumerate(roles, 1) if role == "user"), 1)
-            texts = [message["content"] for message in normalise(chat.messages[:count], tick)]
-            # Ends and lengths tell openings apart well enough, at no cost for a long one.
-            ends = "".join([f"{len(t)}:{t[:_END_CHARS]}{t[-_END_CHARS:]}" for t in texts])
-            prompt.opening = xxh3_64_intdigest(ends.encode(errors="replace"), root)
+            ends, later = _split_opening(chat.messages, tick)
+            prompt.opening = xxh3_64_intdigest(ends, root)
             # Measured from the end, since the template may put tools and more in front.
-            later = sum(_rough_size(message) for message in chat.messages[count:])
             prompt.opening_tokens = prompt.tokens * max(0, size - later) // size
         else:
             strides = min(PLAIN_OPENING_TOKENS // STRIDE, len(prompt.chain) // WIDTH)
@@ -122,14 +117,27 @@ class Fingerprinter:
 
 
 def _has_media(content: Chat | str, text: str) -> bool:
-    if not isinstance(content, Chat):
-        return False
-    return any(type(m.get("content")) is list for m in content.messages) and MEDIA_MARK in text
+    for message in content.messages if isinstance(content, Chat) else ():
+        if type(message.get("content")) is list:
+            return MEDIA_MARK in text
+    return False
 
 
-def _rough_size(message: dict[str, object]) -> int:
-    content = message.get("content")
-    return 32 + len(content if isinstance(content, str) else str(message))
+def _split_opening(messages: list[Message], tick: Tick) -> tuple[bytes, int]:
+    """What stands for the messages through the user's first, and the rough size of the rest."""
+    ends, later, rest = [], 0, iter(messages)
+    for message in rest:
+        role, text = message["role"], message.get("content")
+        if type(text) is not str or text.startswith(BILLING_LINE):
+            text = content_of(role, text, False, tick)
+        # Ends and lengths tell openings apart well enough, at no cost for a long one.
+        ends.append(f"{len(text)}:{text[:_END_CHARS]}{text[-_END_CHARS:]}")
+        if role == "user":
+            break
+    for message in rest:
+        content = message.get("content")
+        later += 32 + len(content if type(content) is str else str(message))
+    return "".join(ends).encode(errors="replace"), later
 
 
 def as_bytes(source: Input, tick: Tick) -> bytes:

@@ -6,6 +6,7 @@ Only the operator's and the model's templates get here. One sent in a request is
 import json
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import jinja2
@@ -23,6 +24,7 @@ _LOOP_ATTRIBUTES = frozenset(
     ("first", "last", "index", "index0")
 )  # the sandbox allows them, slowly
 _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE "
+_role = itemgetter("role")
 
 
 class _Generation(Extension):
@@ -75,7 +77,7 @@ class ChatTemplate:
         if chat.may_hoist_system and self._system_first_only:
             messages = hoist_system(messages)
         conversation = normalise(messages, tick, as_parts=self._wants_parts)
-        if not self._has_developer_role and any(m["role"] == "developer" for m in conversation):
+        if not self._has_developer_role and "developer" in map(_role, conversation):
             conversation = developer_as_system(conversation)
         continues = chat.variables.get("continue_final_message")
         if continues:

@@ -27,7 +27,7 @@ class Listener(Protocol):
 class Lease:
     __slots__ = (
         "_placer",
-        "held",
+        "cached",
         "indexed",
         "is_guessed",
         "is_open",
@@ -44,17 +44,12 @@ class Lease:
         self.replica: Replica = choice.replica
         self.reason: Reason = choice.reason
         self.prompt = prompt
-        self.held = held
         self.indexed = indexed
+        # Predicted. The last token is always recomputed.
+        self.cached = 0 if prompt.tokens < placer.occupancy.stride else min(held, prompt.tokens - 1)
         self.prefill = prompt.tokens - self.cached
         self.is_guessed = False
         self.is_open = True
-
-    @property
-    def cached(self) -> int:
-        """The predicted cached tokens. The last token is always recomputed."""
-        stride = self._placer.occupancy.stride
-        return 0 if self.prompt.tokens < stride else min(self.held, self.prompt.tokens - 1)
 
     def prefilled(self) -> None:
         if self.prefill:
