@@ -23,12 +23,6 @@ _ERROR_EVENTS = (b'data: {"error"', b"event: error")
 _CALLERS_FAULT = re.compile(rb'"code": ?4\d\d|invalid_request_error')
 
 
-class AttemptFailed(Exception):
-    def __init__(self, cause: Cause) -> None:
-        super().__init__(cause)
-        self.cause = cause
-
-
 class Exchange:
     __slots__ = ("_connection", "_connections", "aborted", "active_at", "call", "chunks", "first",
                  "head", "is_stream", "lease", "payload", "seat", "seen_chunks")  # fmt: skip
@@ -47,29 +41,31 @@ class Exchange:
         self.chunks = self.seen_chunks = 0
         self.active_at = time.monotonic()
 
-    async def start(self) -> None:
-        """Ends with the reply's head and first bytes in hand, and nothing sent to the client."""
+    async def start(self) -> Cause | None:
+        """Gets the reply's head and first bytes, or says why not. The client is sent nothing."""
         server = self.seat.server
         reused = self._connections.reuse(server)
         # The replica may close an idle connection just as it is used, which is nobody's fault.
         if reused is None or not await self._ask(reused):
             if self.aborted:
-                raise AttemptFailed(self.aborted)
+                return self.aborted
             try:
                 fresh = await self._connections.open(server)
             except OSError:
-                raise AttemptFailed("refused" if reused is None else "reset") from None
+                return "refused" if reused is None else "reset"
             if self.aborted or not await self._ask(fresh):
                 fresh.abort()
-                raise AttemptFailed(self.aborted or "reset")
+                return self.aborted or "reset"
         self.is_stream = self.head.headers.get("Content-Type", "").startswith("text/event-stream")
         try:
-            self.first = await self._read_first()
+            self.first = self.payload.read_nowait()
+            if not self.payload.at_eof():
+                self.first = await self._read_first()
         except BROKEN:
-            raise AttemptFailed(self.aborted or "reset") from None
-        if self.aborted:
-            raise AttemptFailed(self.aborted)
-        self.chunks += 1
+            return self.aborted or "reset"
+        if not self.aborted:
+            self.chunks += 1
+        return self.aborted
 
     @property
     def status(self) -> int:
@@ -119,7 +115,7 @@ class Exchange:
 
     async def _read_first(self) -> bytes:
         payload = self.payload
-        parts = [await payload.readany()]
+        parts = [self.first or await payload.readany()]
         size = len(parts[0])
         while not (self.is_stream or payload.at_eof() or size > HELD_REPLY_BYTES):
             parts.append(await payload.readany())

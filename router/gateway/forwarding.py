@@ -9,7 +9,7 @@ from router.fleet.fleet import Fleet
 from router.fleet.server import Server
 from router.gateway.call import Call
 from router.gateway.errors import ApiError
-from router.gateway.exchange import AttemptFailed, Cause, Exchange
+from router.gateway.exchange import Cause, Exchange
 from router.gateway.relay import Relay
 from router.gateway.upstream import Connections
 from router.routing.dispatch import Dispatcher
@@ -53,7 +53,7 @@ class Forwarder:
             tried.append(server)
             arrived = True
             try:
-                cause = await self._attempt(exchange)
+                cause = await exchange.start()
                 status = 0 if cause else exchange.status
                 arrived = 0 < status < 400
                 if cause == "refused":
@@ -87,13 +87,6 @@ class Forwarder:
         exchange = Exchange(call, lease, self._fleet.seats[lease.replica], self._connections)
         self.exchanges.add(exchange)
         return exchange
-
-    async def _attempt(self, exchange: Exchange) -> Cause | None:
-        try:
-            await exchange.start()
-        except AttemptFailed as failure:
-            return failure.cause
-        return None
 
     async def _answer(self, exchange: Exchange) -> web.StreamResponse:
         exchange.call.upload.release()

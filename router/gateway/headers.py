@@ -4,7 +4,7 @@ import random
 import re
 
 from aiohttp import web
-from multidict import CIMultiDict, CIMultiDictProxy
+from aiohttp.http import RawResponseMessage
 
 from router.tenancy.directory import Caller
 
@@ -24,7 +24,9 @@ _SENT_FOR_TENANTS = frozenset(
     (b"accept", b"user-agent", b"origin", b"anthropic-version", b"anthropic-beta", b"openai-beta",
      b"traceparent", b"tracestate", b"x-session-id")
 )  # fmt: skip
-_NOT_SENT_BACK = frozenset((*_HOP_BY_HOP, "content-length", "date", "server", "x-request-id"))
+_NOT_SENT_BACK = frozenset(
+    name.lower().encode() for name in (*_HOP_BY_HOP, "content-length", "server", REQUEST_ID)
+)
 _SAFE_ID = re.compile(r"[A-Za-z0-9._:=+/-]{1,128}")
 
 
@@ -39,7 +41,7 @@ def upstream_headers(
     """Header lines for the replica. aiohttp's parser has refused any that hold a line break."""
     skipped = _NOT_SENT_ON
     if (connection := request.headers.get("Connection")) and connection != "keep-alive":
-        skipped |= {name.encode(errors="replace") for name in _named_in(connection)}
+        skipped |= _named_in(connection)
     lines = []
     if traceparent:
         skipped |= {b"traceparent"}
@@ -58,12 +60,12 @@ def upstream_headers(
     return lines
 
 
-def reply_headers(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+def reply_headers(head: RawResponseMessage) -> list[tuple[bytes, bytes]]:
     skipped = _NOT_SENT_BACK
-    if connection := headers.get("Connection"):
+    if connection := head.headers.get("Connection"):
         skipped |= _named_in(connection)
-    return CIMultiDict([item for item in headers.items() if item[0].lower() not in skipped])
+    return [header for header in head.raw_headers if header[0].lower() not in skipped]
 
 
-def _named_in(connection: str) -> set[str]:
-    return {name.strip().lower() for name in connection.split(",")}
+def _named_in(connection: str) -> set[bytes]:
+    return {name.strip().lower().encode(errors="replace") for name in connection.split(",")}

@@ -102,7 +102,11 @@ class Proxy:
                 await upload.read(request)
             began = time.monotonic()
             if has_body:
-                intake = await self._take_in(upload, Order(route, caller, self.fleet.models))
+                order = Order(route, caller, self.fleet.models)
+                intake = self.offload.inline(upload, order)
+                intake = intake or await self.offload.in_helper(upload, order)
+                if intake.fallback:
+                    self.reporter.fell_back(intake.model, intake.fallback)
             else:
                 intake = Intake("", Prompt(), response_id=response_id)
             lines = headers.upstream_headers(request, caller, self.router_key, traceparent)
@@ -118,6 +122,8 @@ class Proxy:
             if self.recorder:
                 self.recorder.write(record, intake.prompt.chain)
             return response
+        except UnknownModel as error:
+            raise eligibility.unknown_model(self.fleet, caller, str(error)) from None
         finally:
             self.in_flight[caller.tenant] -= 1
             upload.release()
@@ -130,16 +136,6 @@ class Proxy:
             message = "No valid credential. Send a key as `Authorization: Bearer` or `x-api-key`."
             raise ApiError(401, "invalid_api_key", message)
         return caller
-
-    async def _take_in(self, upload: Upload, order: Order) -> Intake:
-        try:
-            intake = self.offload.inline(upload, order)
-            intake = intake or await self.offload.in_helper(upload, order)
-        except UnknownModel as error:
-            raise eligibility.unknown_model(self.fleet, order.caller, str(error)) from None
-        if intake.fallback:
-            self.reporter.fell_back(intake.model, intake.fallback)
-        return intake
 
     def _place(self, call: Call) -> Lease | None:
         """None if the request has to wait in the queue."""

@@ -9,10 +9,11 @@ from multidict import CIMultiDict
 from router.fleet.probes import read_usage
 from router.gateway.errors import ApiError
 from router.gateway.exchange import BROKEN, Exchange
-from router.gateway.headers import REQUEST_ID, reply_headers
+from router.gateway.headers import reply_headers
 from router.gateway.redaction import withhold_echo
 from router.gateway.splice import Splice
 from router.gateway.upstream import EVENT_END
+from router.gateway.whole_reply import SENT, send_ok
 
 _LAST_EVENTS = (b"[DONE]", b"message_stop", b"response.completed", b"response.incomplete",
                 b"response.failed")  # fmt: skip
@@ -30,7 +31,7 @@ class Relay:
         self._router_key = router_key
         self.draining = False
 
-    def whole(self, exchange: Exchange) -> web.Response:
+    def whole(self, exchange: Exchange) -> web.StreamResponse:
         """For a reply that is already complete, and for any error."""
         call, status, body = exchange.call, exchange.head.code, exchange.first
         call.record.status = status
@@ -41,6 +42,10 @@ class Relay:
                 raise ApiError(502, "upstream_key", "The replica refused the router's own key.")
             if error := withhold_echo(status, body, salt, self._router_key):
                 raise error
+        if status == 200 and not self.draining:
+            lines = b"".join([b"%b: %b\r\n" % header for header in self._raw_headers(exchange)])
+            if send_ok(call.request, lines, body):
+                return SENT
         headers = self._headers(exchange)
         if status == 503:
             headers.setdefault("Retry-After", "1")
@@ -96,12 +101,18 @@ class Relay:
         return response
 
     def _headers(self, exchange: Exchange) -> CIMultiDict[str]:
-        headers, record = reply_headers(exchange.head.headers), exchange.call.record
-        headers[REQUEST_ID] = record.request_id
+        raw = self._raw_headers(exchange)
+        return CIMultiDict((name.decode(), value.decode(errors="replace")) for name, value in raw)
+
+    def _raw_headers(self, exchange: Exchange) -> list[tuple[bytes, bytes]]:
+        headers, record = reply_headers(exchange.head), exchange.call.record
+        headers.append((b"X-Request-Id", record.request_id.encode()))
         if self._decision_headers:
-            headers["X-Warmroute-Replica"] = record.replica
-            headers["X-Warmroute-Reason"] = record.reason
-            headers["X-Warmroute-Predicted-Cached-Tokens"] = str(record.predicted)
+            headers += (
+                (b"X-Warmroute-Replica", record.replica.encode()),
+                (b"X-Warmroute-Reason", record.reason.encode()),
+                (b"X-Warmroute-Predicted-Cached-Tokens", b"%d" % record.predicted),
+            )
         return headers
 
 

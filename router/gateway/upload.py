@@ -47,10 +47,9 @@ class Upload:
             raise self._too_large()
         try:
             if content.is_eof():
-                while chunk := content.read_nowait():
-                    self._keep(chunk)
-            if content.at_eof():
-                return
+                self._keep(content.read_nowait())
+                if content.at_eof():
+                    return
             if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
                 request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             async with asyncio.timeout(uploads.timeout_s):

@@ -59,7 +59,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
         sandbox.filters["tojson"] = _to_json
-        sandbox.filters["warmroute_tick"] = jinja2.pass_context(lambda *_: self._tick())
+        sandbox.filters["warmroute_tick"] = jinja2.pass_context(lambda _, __: self._tick())
         sandbox.globals.update(
             variables,
             raise_exception=_raise_exception,
@@ -83,9 +83,10 @@ class ChatTemplate:
         if continues:
             _mark_end(conversation[-1])
         self._tick = tick
-        text = self._template.render(
-            {"documents": None, **chat.variables, "messages": conversation, "tools": chat.tools}
-        )
+        template = self._template
+        variables = {**template.globals, "documents": None, **chat.variables}
+        variables["messages"], variables["tools"] = conversation, chat.tools
+        text = "".join(template.root_render_func(template.new_context(variables, shared=True)))
         return _cut_at_mark(text) if continues else text
 
     def _refuses_inline_system(self) -> bool:

@@ -174,8 +174,8 @@ class Occupancy:
         node = self._nodes.get(key)
         if node is None:
             node = self._nodes[key] = _Node(chain[offset:], parent)
-        elif (shared := _shared_bytes(node.run, chain, offset)) < len(node.run):
-            node = self._split(node, shared)
+        elif not chain.startswith(node.run, offset):
+            node = self._split(node, _shared_bytes(node.run, chain, offset))
         return node
 
     def _split(self, tail: _Node, at: int) -> _Node:

@@ -61,7 +61,6 @@ class Lease:
     def close(self, *, arrived: bool = True, output_tokens: int = 0) -> None:
         if self.is_open:
             self.is_open = False
-            self.prefilled()
             self._placer.release(self, arrived, output_tokens)
             self._placer.on_room()
 
@@ -123,7 +122,9 @@ class Placer:
 
     def release(self, lease: Lease, arrived: bool, output_tokens: int) -> None:
         replica, prompt = lease.replica, lease.prompt
-        self.change_load(replica, -1, 0, -prompt.tokens - ANSWER_TOKENS)
+        replica.guessed_prefill -= lease.prefill * lease.is_guessed
+        self.change_load(replica, -1, -lease.prefill, -prompt.tokens - ANSWER_TOKENS)
+        lease.prefill = 0
         chain = prompt.chain if lease.indexed else b""
         if not arrived:
             if chain:

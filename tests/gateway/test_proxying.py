@@ -219,6 +219,25 @@ async def test_hop_by_hop_headers_stop_here_and_others_cross(replica, router):
     )
 
 
+@pytest.mark.parametrize(
+    ("version", "header", "replies"),
+    [(b"1.1", b"Accept: */*", 2), (b"1.1", b"Connection: close", 1), (b"1.0", b"Accept: */*", 1)],
+)
+async def test_a_connection_is_kept_only_if_the_client_wants(router, version, header, replies):
+    body = json.dumps(chat(1)).encode()
+    request = b"POST %b HTTP/%b\r\nHost: a\r\n%b\r\nContent-Length: %d\r\n\r\n%b"
+    reader, writer = await asyncio.open_connection("127.0.0.1", router.app.port)
+    async with asyncio.timeout(10):
+        for _ in range(replies):
+            writer.write(request % (CHAT.encode(), version, header, len(body), body))
+            head = await reader.readuntil(b"\r\n\r\n")
+            assert head.startswith(b"HTTP/%b 200 OK" % version) and head.count(b"Date: ") == 1
+            length = int(head.partition(b"Content-Length: ")[2].split()[0])
+            assert json.loads(await reader.readexactly(length))["choices"]
+        assert replies == 2 or await reader.read() == b""
+    writer.close()
+
+
 async def test_decision_headers_are_off_by_default(stack, replica):
     router = await stack.router([replica], decision_headers=None)
     assert (await router.post(chat(1))).replica is None
