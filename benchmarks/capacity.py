@@ -13,14 +13,21 @@ from router.lab.display import print_table, progress
 from router.lab.engine import EngineSpec
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.baselines import PEER_RULES, POOLED
-from router.lab.simulation.capacity import RESOLUTION, Slo, capacity, carries, rate_of, summarise
+from router.lab.simulation.capacity import (
+    RESOLUTION,
+    WARM_UP,
+    Slo,
+    capacity,
+    carries,
+    summarise,
+    times_at,
+)
 from router.lab.simulation.world import Setup, World
 from router.lab.statistics import geometric_mean
 from router.lab.trace import read_trace
 from router.lab.workloads import WORKLOADS, Size, plan
 
 FLEETS = ((8, 230_400), (8, 460_800), (32, 230_400), (32, 460_800))
-TOKENS_PER_REQUEST = 1200  # of the fleet's cache, so that a run turns the cache over
 
 
 class Cell(NamedTuple):
@@ -28,6 +35,7 @@ class Cell(NamedTuple):
     replicas: int
     cache_tokens: int
     seed: int
+    working_set: float
 
 
 class Ratios(NamedTuple):
@@ -44,9 +52,8 @@ _guesses: dict[str, float] = {}  # a workload's last rate for each replica, to s
 def compare(cell: Cell) -> Ratios:
     fleet_tokens, slo = cell.replicas * cell.cache_tokens, Slo()
     if cell.workload in WORKLOADS:
-        planned = plan(
-            cell.workload, Size(fleet_tokens), fleet_tokens // TOKENS_PER_REQUEST, 1, cell.seed
-        )
+        size = Size(fleet_tokens, working_set=cell.working_set)
+        planned = plan(cell.workload, size, size.steady_requests, 1, cell.seed)
     else:
         planned = read_trace(Path(cell.workload))[:4000]
     arrivals = arrivals_of(planned, 512)
@@ -65,7 +72,7 @@ def compare(cell: Cell) -> Ratios:
                 rule,
             )
     runs = (
-        World(s).run(arrivals, rate_of(arrivals) / best)
+        World(s).run(arrivals, times_at(arrivals, best))[int(len(arrivals) * WARM_UP) :]
         for s in (warm, replace(warm, policy=best_rule))
     )
     our_p99, their_p99 = (summarise(run, slo)["first_token_ms"]["p99"] for run in runs)
@@ -102,13 +109,17 @@ def plot(results: dict[str, list[Ratios]], path: Path) -> None:
 
 def main(
     trace: Annotated[list[Path] | None, typer.Option(help="Also replay this trace.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Run only this workload.")] = None,
+    working_set: Annotated[float, typer.Option(help="Over the cache.")] = Size.working_set,
     seeds: Annotated[int, typer.Option(help="For each fleet; no two fleets share one.")] = 2,
     picture: Annotated[Path | None, typer.Option(help="Where to save the plot.")] = None,
     jobs: int = 2,
 ) -> None:
-    workloads = [*WORKLOADS, *map(str, trace or ())]
+    workloads = [*(only or WORKLOADS), *map(str, trace or ())]
     runs = enumerate(fleet for fleet in FLEETS for _ in range(seeds))
-    cells = [Cell(name, *fleet, seed) for name, (seed, fleet) in product(workloads, runs)]
+    cells = [
+        Cell(name, *fleet, seed, working_set) for name, (seed, fleet) in product(workloads, runs)
+    ]
     found = []
     with ProcessPoolExecutor(jobs) as pool, progress("simulating", len(cells)) as advance:
         for ratios in pool.map(compare, cells):
@@ -125,8 +136,8 @@ def main(
     print_table(
         ["", "Over the best peer rule", "Over pooled", "p99 first token", "Most often best"], rows
     )
-    unique = [ratios.least_load for ratios in found if ratios.least_load]
-    print(f"Over least-load on unique prompts: {span(unique)}")
+    if unique := [ratios.least_load for ratios in found if ratios.least_load]:
+        print(f"Over least-load on unique prompts: {span(unique)}")
     if picture:
         plot(results, picture)
 

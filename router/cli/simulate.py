@@ -22,7 +22,7 @@ def simulate(
     policy: Annotated[str | None, Option(help="A policy, a peer's rule, or pooled.")] = None,
     scope: Annotated[Literal["organisation", "user", "request"], Option()] = "organisation",
     rate: Annotated[float | None, Option(min=0.001, help="Requests a second.")] = None,
-    requests: Annotated[int | None, Option(min=1, help="Default: 4000, or a whole trace.")] = None,
+    requests: Annotated[int | None, Option(min=1, help="Default: by fleet, or a trace.")] = None,
     seed: int = 1,
     prompt_tokens: Annotated[int, Option(min=16, help="A typical prompt.")] = 8000,
     output_tokens: Annotated[int, Option(min=1, help="A typical answer.")] = 150,
@@ -78,7 +78,8 @@ def simulate(
             replicas * engine.cache_tokens, prompt_tokens, output_tokens, working_set
         )
         name = one_of("--workload", workload, list(workloads.WORKLOADS))
-        planned = workloads.plan(name, size, requests or 4000, rate or 1.5 * replicas, seed)
+        requests = requests or size.steady_requests
+        planned = workloads.plan(name, size, requests, rate or 1.5 * replicas, seed)
     if (capacity or replicas_needed) and not planned[-1].at:
         raise ConfigError("Every request has the same timestamp, so there is no rate to scale.")
 

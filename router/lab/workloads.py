@@ -57,6 +57,11 @@ class Size:
     def output(self, rng: random.Random, times: float = 1) -> int:
         return max(1, round(times * self.output_tokens * rng.uniform(0.5, 1.5)))
 
+    @property
+    def steady_requests(self) -> int:
+        """A run so long that its first fifth fills the caches."""
+        return max(4000, min(100_000, 13 * self.fleet_cache_tokens // self.prompt_tokens))
+
     def how_many(self, each: float) -> int:
         return max(2, round(self.working_set * self.fleet_cache_tokens / self.prompt(each)))
 

@@ -12,7 +12,14 @@ from router.lab.bench.summary import summarise as summarise_results
 from router.lab.client import Result
 from router.lab.engine import EngineSpec
 from router.lab.simulation.arrivals import arrivals_of
-from router.lab.simulation.capacity import Slo, capacity, carries, replicas_needed, summarise
+from router.lab.simulation.capacity import (
+    Slo,
+    capacity,
+    carries,
+    replicas_needed,
+    summarise,
+    times_at,
+)
 from router.lab.simulation.fit import fit_engine
 from router.lab.simulation.world import POLICIES, Setup, World
 from router.lab.trace import read_trace
@@ -87,6 +94,13 @@ def test_the_searches_stop_at_the_edge():
     assert [
         carries(replace(SMALL, replicas=n), requests, 6, Slo()) for n in (needed - 1, needed)
     ] == [False, True]
+
+
+def test_a_cold_start_leaves_no_backlog_for_the_judged_requests():
+    requests = arrivals_of(plan("agents", Size(800_000), 1000, 6, seed=1), 512)
+    rate = capacity(SMALL, requests, Slo())
+    first_judged = World(SMALL).run(requests, times_at(requests, rate))[200:250]
+    assert sum(map(Slo().is_met, first_judged)) >= 45
 
 
 def test_a_fit_recovers_the_constants_of_a_run():

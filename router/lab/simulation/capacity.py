@@ -14,6 +14,8 @@ WARM_UP = 0.2  # the share of a run that fills the caches, and is not judged
 RESOLUTION = 1.02
 MAX_REPLICAS = 1024
 
+# Empty caches at the full rate would build a backlog that outlasts the warm-up.
+_GENTLE, _GENTLE_RATE = 0.15, 0.2  # the first share of a run, and its share of the rate
 _SLOWEST, _FASTEST = 2**-10, 2**14
 
 
@@ -31,6 +33,12 @@ class Slo:
 
 def rate_of(arrivals: list[Arrival]) -> float:
     return len(arrivals) / (arrivals[-1].at or 1)
+
+
+def times_at(arrivals: list[Arrival], rate: float) -> list[float]:
+    """Arrival times that reach `rate` within the warm-up."""
+    stretch, full_from = rate_of(arrivals) / rate, arrivals[int(len(arrivals) * _GENTLE)].at
+    return [stretch * (a.at + min(a.at, full_from) * (1 / _GENTLE_RATE - 1)) for a in arrivals]
 
 
 def summarise(fates: list[Fate], slo: Slo) -> dict[str, Any]:
@@ -65,7 +73,7 @@ def carries(setup: Setup, arrivals: list[Arrival], rate: float, slo: Slo) -> boo
             allowed -= 1
         return allowed >= 0
 
-    World(setup, count).run(arrivals, rate_of(arrivals) / rate)
+    World(setup, count).run(arrivals, times_at(arrivals, rate))
     return allowed >= 0
 
 

@@ -3,7 +3,7 @@
 import heapq
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, cast, get_args
@@ -182,8 +182,9 @@ class World:
     def ended(self, fate: Fate) -> None:
         self._unfinished = self._unfinished - 1 if self._on_end(fate) else -1
 
-    def run(self, arrivals: list[Arrival], stretch: float = 1.0) -> list[Fate]:
-        fates = [Fate(arrival, arrival.at * stretch) for arrival in arrivals]
+    def run(self, arrivals: list[Arrival], times: Iterable[float] = ()) -> list[Fate]:
+        """`times`, if given, replace the arrivals' own."""
+        fates = list(map(Fate, arrivals, times or (arrival.at for arrival in arrivals)))
         self._unfinished = len(fates)
         deal, coming = random.Random(self.setup.seed), iter(fates)
         due = next(coming, None)
