@@ -101,13 +101,10 @@ async def compare(routers: dict[str, processes.Running], replica: str, rounds: i
         [f"CPU, {case}", *(cell(costs, name) for name in routers)] for case, costs in cpu.items()
     ]
     rows += [[f"Added at 32 KB, p{p}", *(added(name, p) for name in routers)] for p in (50, 99)]
-    rows.append(
-        ["CPU, 32 KB, best round", *(f"{min(cpu['32 KB'][name]):,.0f}" for name in routers)]
-    )
     print_table(["Microseconds", *routers], rows)
 
 
-def main(rounds: int = 5) -> None:
+def main(rounds: int = 15) -> None:
     # Routers get a core to themselves, as in a pod. Children inherit it.
     *others, own = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others)

@@ -80,6 +80,7 @@ class RoutingSettings(Section):
     miss_cost: NonNegativeFloat = Tuning.miss_cost
     in_flight_cost: NonNegativeFloat = Tuning.in_flight_cost
     stall_cost: NonNegativeFloat = Tuning.stall_cost
+    churn_cost: NonNegativeFloat = Tuning.churn_cost
     hash_window_tokens: PositiveInt = Tuning.hash_window_tokens
     hash_load_factor: Annotated[float, Field(ge=1)] = Tuning.hash_load_factor
     window_tokens: Annotated[int, Field(ge=64)] = 131_072

@@ -79,7 +79,9 @@ class Fleet:
     def reweigh(self) -> None:
         by_model: dict[str, list[Pace]] = {}
         for server in self.servers.values():
-            by_model.setdefault(next(iter(server.models), ""), []).extend(server.ranks.values())
+            if server.state == "up":
+                model = next(iter(server.models), "")
+                by_model.setdefault(model, []).extend(server.ranks.values())
         for paces in by_model.values():
             set_shares(paces, self._clock(), self._settings.routing.slow_start_s)
 

@@ -58,7 +58,8 @@ class Dispatcher:
         choice, held = self.placer.choose(job.prompt, fitting)
         if job.waiting and choice.reason in _COLD and self.is_saturated(choice.replica):
             # Its turn has come because some replica has room, and nothing ties it to this one.
-            with_room = [replica for replica in fitting if not self.is_saturated(replica)]
+            # Guesses count here, or that replica could be given the whole queue.
+            with_room = [r for r in fitting if not r.engine_waiting and r.prefill <= self._room(r)]
             choice, held = self.placer.choose(job.prompt, with_room or fitting)
         if job.is_pinned:
             choice = Choice(choice.replica, "pinned")
@@ -99,10 +100,12 @@ class Dispatcher:
         return not all(map(self.is_saturated, replicas))
 
     def is_saturated(self, replica: Replica) -> bool:
-        limit = max(_MIN_BACKLOG_TOKENS, self._limits.backlog_s * replica.prefill_rate)
         # A guess that is too slow would cap throughput, so it counts only if the engine agrees.
         backlog = replica.prefill - (0 if replica.is_behind else replica.guessed_prefill)
-        return replica.engine_waiting > 0 or backlog > limit
+        return replica.engine_waiting > 0 or backlog > self._room(replica)
+
+    def _room(self, replica: Replica) -> float:
+        return max(_MIN_BACKLOG_TOKENS, self._limits.backlog_s * replica.prefill_rate)
 
     def _refuse(self, job: Job, refusal: Refusal) -> None:
         self.queue.remove(job)

@@ -1,9 +1,11 @@
 """What an engine's own counters say of its speed and of load that no router has booked."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from statistics import median
 
+from router.routing.churn import Churn, weigh
 from router.routing.replica import Load, Replica
 
 UNKNOWN_SENDER = ""
@@ -29,6 +31,7 @@ class Pace:
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
         self.joined_at: float | None = None  # set if it joined a fleet that was already serving
+        self.churn = Churn(replica)
         self._sampled = EngineReport()
         self._rates: deque[float] = deque(maxlen=_SAMPLES)
         self._unbooked = 0
@@ -55,11 +58,13 @@ class Pace:
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)
         replica.set_other(UNKNOWN_SENDER, load)
         self._learn_rate(report)
+        self.churn.count(report.prefill_tokens)
 
     def forget_report(self) -> None:
         self.replica.engine_waiting = self._unbooked = self._waiting = 0
         self.replica.is_behind = False
         self.replica.set_other(UNKNOWN_SENDER, Load())
+        self.churn.count(None)
 
     def _learn_rate(self, report: EngineReport) -> None:
         tokens = report.prefill_tokens - self._sampled.prefill_tokens
@@ -74,9 +79,10 @@ class Pace:
 
 
 def set_shares(paces: list[Pace], now: float, ramp_s: float) -> None:
-    """Weighs replicas of one model by speed, and a newcomer by its time in service."""
+    """Weighs replicas of one model by speed and churn, and a newcomer by its time in service."""
     rates = [pace.replica.prefill_rate for pace in paces if pace.is_measured]
     usual = median(rates) if rates else 0
+    settled = []
     for pace in paces:
         replica = pace.replica
         share = replica.weight
@@ -84,6 +90,10 @@ def set_shares(paces: list[Pace], now: float, ramp_s: float) -> None:
             speed = replica.prefill_rate / usual
             if not 1 / _SAME_SPEED < speed < _SAME_SPEED:
                 share = min(4, max(0.25, speed))
-        if pace.joined_at is not None and now < pace.joined_at + ramp_s:
-            share *= max(_FIRST_SHARE, (now - pace.joined_at) / ramp_s)
-        replica.share = share
+        age_s = math.inf if pace.joined_at is None else now - pace.joined_at
+        replica.share = share * max(_FIRST_SHARE, age_s / ramp_s) if age_s < ramp_s else share
+        if age_s < ramp_s or pace.churn.counter is None:
+            pace.churn.leave_out()
+        else:
+            settled.append(pace.churn)
+    weigh(settled)

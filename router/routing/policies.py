@@ -23,6 +23,7 @@ class Tuning:
     miss_cost: float = 16.0  # a recomputed token also delays others and evicts their blocks
     in_flight_cost: float = 0.15  # per token of a request that is still running
     stall_cost: float = 0.15  # per new token, for each running request that its prefill holds up
+    churn_cost: float = 0.4  # per token of a replica's churn
     hash_window_tokens: int = 512
     hash_load_factor: float = 1.25
 
@@ -60,10 +61,13 @@ class LeastLoad:
     def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
         return Choice(self.cheapest(candidates, self.loads(candidates)), "least_load")
 
-    def loads(self, candidates: Sequence[Replica], per_request: float = 0) -> list[float]:
+    def loads(
+        self, candidates: Sequence[Replica], per_request: float = 0, per_churn: float = 0
+    ) -> list[float]:
         per_token = self._tuning.in_flight_cost
         return [
             (r.prefill + per_token * r.tokens + per_request * r.requests) / r.share
+            + per_churn * r.churn
             for r in candidates
         ]
 
@@ -111,7 +115,8 @@ class Warm:
         depths = [held.get(replica, 0) for replica in candidates]
         deepest, miss_cost = max(depths), self._tuning.miss_cost
         new_tokens = max(0, prompt.tokens - max(deepest, popular))
-        loads = self._least_load.loads(candidates, self._tuning.stall_cost * new_tokens)
+        per_request = self._tuning.stall_cost * new_tokens
+        loads = self._least_load.loads(candidates, per_request, self._tuning.churn_cost)
         if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
             # A peer may have begun this conversation, and would have sent it to the same home.
             home = self._ring.home(prompt.opening, candidates)

@@ -20,6 +20,7 @@ class Replica:
         "_others",
         "block_tokens",
         "cache_tokens",
+        "churn",
         "engine_waiting",
         "guessed_prefill",
         "incarnation",
@@ -45,6 +46,7 @@ class Replica:
         self.weight = weight
         self.share = weight  # the weight, corrected for measured speed and a gradual start
         self.prefill_rate = DEFAULT_PREFILL_TOKENS_PER_S
+        self.churn = 0.0  # tokens that its cache has lately taken in, over or under its part
         self.engine_waiting = 0  # requests in the engine's own queue, as far as we can tell
         self.is_behind = False  # its last report had some
         self.guessed_prefill = 0  # the part of our own that only the clock will release

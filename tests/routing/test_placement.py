@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from router.lab.engine import EngineSpec
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.capacity import Slo, summarise
 from router.lab.simulation.world import Setup, World
@@ -178,6 +179,17 @@ def test_estimated_prefill_fills_a_replica_only_when_its_engine_is_behind():
     assert rig.dispatcher.is_saturated(replica)
 
 
+def test_a_queue_of_plain_requests_is_not_emptied_onto_the_first_replica_with_room():
+    rig = Rig(4)
+    for replica in rig.replicas:
+        replica.engine_waiting = 1
+    for _ in range(40):
+        rig.queue("plain").shows_first_token = False
+    rig.replicas[0].engine_waiting = 0
+    rig.dispatcher.release(0)
+    assert [replica.requests for replica in rig.replicas] == [10] * 4
+
+
 def test_a_replica_that_joins_a_busy_fleet_is_warmed_gradually():
     def share_at(now):
         rig = Rig(4)
@@ -199,6 +211,38 @@ def test_load_follows_measured_speed_on_mixed_gpus():
     set_shares(paces, 0, 0)
     assert [pace.replica.share for pace in paces] == pytest.approx([1, 1, 0.55])
     assert paces[0].replica.prefill_rate == pytest.approx(25_000)
+
+
+def churn_after(written, caches=None, joined_at=None):
+    paces = [Pace(Replica(str(n), (caches or {}).get(n, 100_000))) for n in range(len(written))]
+    paces[0].joined_at = joined_at
+    for report in ([5e6] * len(written), [5e6 + tokens for tokens in written]):
+        for pace, tokens in zip(paces, report, strict=True):
+            pace.observe(EngineReport(prefill_tokens=tokens), 0)
+        set_shares(paces, 1, ramp_s=30)
+    return [pace.replica.churn for pace in paces]
+
+
+def test_churn_is_the_bounded_distance_from_a_fair_part():
+    assert churn_after([50_000, 54_000, 46_000]) == [0, 0, 0]
+    assert churn_after([40_000, 50_000, 60_000]) == pytest.approx([-5000, 0, 5000])
+    assert churn_after([0, 900_000]) == [-25_000, 25_000]
+
+
+def test_neither_a_larger_cache_nor_a_newcomer_counts_as_uneven():
+    assert churn_after([50_000, 50_000], {0: 300_000}) == [0, 0]
+    assert churn_after([75_000, 25_000], {0: 300_000}) == [0, 0]
+    assert churn_after([0, 50_000, 50_000], joined_at=0) == [0, 0, 0]
+
+
+def test_a_quiet_fleet_spreads_its_tenants_over_all_its_caches():
+    engine = EngineSpec(cache_tokens=230_400, block_tokens=512)
+    arrivals = arrivals_of(plan("agents", Size(8 * 230_400), 2500, rate=6, seed=1), 512)
+    priced, unpriced = (
+        summarise(World(Setup(engine=engine, tuning=tuning)).run(arrivals), Slo())["token_reuse"]
+        for tuning in (Tuning(), Tuning(churn_cost=0))
+    )
+    assert priced > unpriced + 0.01
 
 
 def test_a_scrape_adds_only_load_that_nobody_booked():
