@@ -35,7 +35,7 @@ def start(
 
 def main(
     real: Annotated[bool, typer.Option(help="Three real vLLM replicas, or four simulated.")] = True,
-    seconds: float = 16,
+    seconds: float = 24,
     seed: int = 1,
     only: Annotated[str | None, typer.Option(help="One workload.")] = None,
 ) -> None:
@@ -59,9 +59,8 @@ def main(
                     with contextlib.ExitStack() as stack:
                         urls = start(stack, name, count, replicas, folder)
                         results = asyncio.run(measure(urls, shots))
-                    run = summarise(
-                        results[len(results) // 4 :]
-                    )  # the first quarter fills the caches
+                    # The first quarter fills the caches.
+                    run = summarise(results[len(results) // 4 :])
                     row += [percent(run.token_reuse), number(run.first_token_ms["p90"])]
                     row[-1] += f" ({sum(run.failures.values())} failed)" if run.failures else ""
                 rows.append(row)

@@ -137,9 +137,8 @@ class Router:
                 self.proxy,
                 handler_cancellation=True,
                 access_log=None,
-                logger=logging.Logger(
-                    "unheard", logging.CRITICAL
-                ),  # malformed HTTP is no error of ours
+                # Malformed HTTP is no error of ours.
+                logger=logging.Logger("unheard", logging.CRITICAL),
                 keepalive_timeout=_KEEP_ALIVE_S,
                 max_line_size=settings.limits.header_bytes,
                 max_field_size=settings.limits.header_bytes,

@@ -37,9 +37,8 @@ def pytest_collection_modifyitems(items):
     """A folder's tests share servers and installs, so one worker runs them all."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
-    items.sort(
-        key=lambda item: item.path.parent.name not in ("real_vllm", "deploy")
-    )  # slowest first
+    # The slowest folders go first.
+    items.sort(key=lambda item: item.path.parent.name not in ("real_vllm", "deploy"))
 
 
 def pytest_runtest_setup(item):

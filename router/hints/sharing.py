@@ -76,9 +76,8 @@ class Sharing:
             sent = await self._send(redis, heartbeat=True)
             if self._position == (0, 0):
                 self._position = sent
-            await redis.xread(
-                {self._keys.log: "$"}, count=1
-            )  # an ACL may allow only one of the two
+            # An ACL may allow writing and not reading.
+            await redis.xread({self._keys.log: "$"}, count=1)
             self._set_up(True)
             async with asyncio.TaskGroup() as tasks:
                 for work in (self._write, self._read, self._save):

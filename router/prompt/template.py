@@ -20,9 +20,8 @@ from router.prompt.conversation import developer_as_system, hoist_system, normal
 from router.prompt.inputs import Chat, Message, Tick, unlimited
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_ATTRIBUTES = frozenset(
-    ("first", "last", "index", "index0")
-)  # the sandbox allows them, slowly
+# The sandbox allows these, but slowly.
+_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
 _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE "
 _role = itemgetter("role")
 
