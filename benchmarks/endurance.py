@@ -83,8 +83,13 @@ def soak(requests: int = 500_000) -> None:
     async def run(running: processes.Running) -> None:
         process, rows = psutil.Process(running.process.pid), []
 
+        def sockets() -> set[object]:
+            return {(c.laddr, c.raddr) for c in process.net_connections()}
+
+        own = sockets()  # listeners and health checks
+
         def note(when: str) -> None:
-            api_sockets = sum(c.status == "ESTABLISHED" for c in process.net_connections())
+            api_sockets = len(sockets() - own)
             load = metric(running, "replica_tokens") + metric(running, "buffered_bytes")
             rows.append([when, f"{megabytes(process.pid):.0f}", api_sockets, f"{load:.0f}"])
 
@@ -101,7 +106,7 @@ def soak(requests: int = 500_000) -> None:
             await asyncio.sleep(4 if fifth == 5 else 0.2)  # idle connections close after 3 s
             note(f"{fifth * requests // 5:,}")
         print_table(
-            ["After", "MB", "Open sockets, with health checks'", "Booked tokens and bytes"], rows
+            ["After", "MB", "Sockets opened since the start", "Booked tokens and bytes"], rows
         )
 
     with router() as running:

@@ -20,7 +20,7 @@ _HOME_SLACK = 0.1
 class Tuning:
     """Costs are in tokens of prefill. docs/benchmarks.md says where the defaults were measured."""
 
-    miss_cost: float = 16.0  # a recomputed token also delays others and evicts their blocks
+    miss_cost: float = 8.0  # a recomputed token also delays others and evicts their blocks
     in_flight_cost: float = 0.15  # per token of a request that is still running
     stall_cost: float = 0.15  # per new token, for each running request that its prefill holds up
     churn_cost: float = 0.4  # per token of a replica's churn

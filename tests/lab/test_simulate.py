@@ -191,11 +191,11 @@ def test_a_sweep_prints_its_best_as_a_config_that_loads(warmroute, tmp_path):
             "--sweep",
             "policy=round-robin,warm,pooled",
             "--sweep",
-            "miss_cost=8",
+            "miss_cost=12",
         ).stdout
     )
     assert len(report["sweep"]) == 3 and report["capacity"] > report["sweep"][0]["capacity"]
-    assert yaml.safe_load(report["config"]) == {"policy": "warm", "routing": {"miss_cost": 8}}
+    assert yaml.safe_load(report["config"]) == {"policy": "warm", "routing": {"miss_cost": 12}}
     (tmp_path / "c.yaml").write_text(report["config"])
     assert (
         "Replicas needed"
