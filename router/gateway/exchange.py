@@ -19,6 +19,7 @@ Cause = Literal["refused", "reset", "timeout", "frozen", "shutdown"]
 HELD_REPLY_BYTES = 1 << 20  # a plain reply up to this size is read whole, so a cut one is retried
 BROKEN = (ClientError, HttpProcessingError, EofStream, OSError)
 
+_ONE_WRITE_BYTES = 1 << 20
 _ERROR_EVENTS = (b'data: {"error"', b"event: error")
 _CALLERS_FAULT = re.compile(rb'"code": ?4\d\d|invalid_request_error')
 
@@ -103,7 +104,10 @@ class Exchange:
         transport = connection.transport
         if transport is None or transport.is_closing():
             return False
-        transport.writelines(self._request())
+        if self.call.upload.size > _ONE_WRITE_BYTES:
+            await connection.send_in_turns(self._request())
+        else:
+            transport.writelines(self._request())
         try:
             self.head, self.payload = await connection.read()
             while self.head.code < 200:

@@ -24,7 +24,7 @@ Shortcut = Callable[[bytes], bool]
 class Connection(ResponseHandler):
     """Also a queue, and so falsy when idle: compare it with None."""
 
-    is_between_events = False
+    is_answered = is_between_events = False
     shortcut: Shortcut | None = None  # is offered each read before the parser, until it refuses one
     _is_paused = False
 
@@ -32,8 +32,24 @@ class Connection(ResponseHandler):
         if data:
             if self.shortcut and self.shortcut(data):
                 return
+            self.is_answered = True
             self.shortcut, self.is_between_events = None, data.endswith(EVENT_END)
         super().data_received(data)
+
+    async def send_in_turns(self, parts: list[bytes]) -> None:
+        """One write of a large body would hold the loop for as long as the replica kept reading."""
+        self.is_answered = False
+        for part in parts:
+            await asyncio.sleep(0)
+            while self._is_asking() and self.writing_paused:
+                await asyncio.sleep(0.002)
+            if not (self.transport and self._is_asking()):
+                self.force_close()  # the rest of the body is never sent
+                return
+            self.transport.write(part)
+
+    def _is_asking(self) -> bool:
+        return self.is_connected() and not self.is_answered
 
     def pause_reading(self) -> None:
         self._is_paused = True

@@ -89,6 +89,26 @@ async def test_a_9_mib_image_passes_and_one_over_the_limit_is_413(stack, replica
     await router.settled()
 
 
+@pytest.mark.parametrize(
+    ("answer", "status"), [(b"HTTP/1.1 413 No\r\nContent-Length: 2\r\n\r\n{}", 413), (None, 502)]
+)
+async def test_a_replica_may_answer_or_hang_up_without_reading_a_large_body(
+    replica, router, monkeypatch, answer, status
+):
+    async def interrupt(request):
+        request.transport.pause_reading()
+        await asyncio.sleep(0.2)
+        request.transport.write(answer) if answer else request.transport.abort()
+        await asyncio.Future()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(web.BaseRequest, "read", interrupt)
+        async with asyncio.timeout(30):
+            assert (await router.post(chat(1, padding="x" * (32 << 20)))).status == status
+    async with asyncio.timeout(30):
+        assert (await router.post(chat(1))).status == 200
+
+
 async def test_a_compressed_body_arrives_plain(replica, router):
     body = json.dumps(chat(1)).encode()
     assert (
