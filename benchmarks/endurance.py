@@ -13,6 +13,7 @@ import aiohttp
 import psutil
 import typer
 import uvloop
+from yarl import URL
 
 from benchmarks.common import SECRET, config_flags, megabytes, metric, scratch, tenants
 from benchmarks.overhead import HEADERS, text
@@ -83,17 +84,17 @@ def soak(requests: int = 500_000) -> None:
     async def run(running: processes.Running) -> None:
         process, rows = psutil.Process(running.process.pid), []
 
-        def sockets() -> set[object]:
-            return {(c.laddr, c.raddr) for c in process.net_connections()}
-
-        own = sockets()  # listeners and health checks
-
-        def note(when: str) -> None:
-            api_sockets = len(sockets() - own)
+        async def note(when: str) -> None:
+            port = URL(running.url).port
+            api_sockets = sum(c.laddr.port == port for c in process.net_connections() if c.raddr)
+            async with client.session() as http:
+                fleet = await (await http.get(f"{running.admin_url}/fleet")).json()
+                stubs = fleet["replicas"][0]["url"]  # one process runs them all
+                api_sockets += await (await http.get(f"{stubs}/open-sockets")).json()
             load = metric(running, "replica_tokens") + metric(running, "buffered_bytes")
             rows.append([when, f"{megabytes(process.pid):.0f}", api_sockets, f"{load:.0f}"])
 
-        note("start")
+        await note("start")
         for fifth in range(1, 6):
             turns = iter(range(requests // 5))
             async with client.session() as http:
@@ -104,10 +105,8 @@ def soak(requests: int = 500_000) -> None:
 
                 await asyncio.gather(*(in_turn() for _ in range(32)))
             await asyncio.sleep(4 if fifth == 5 else 0.2)  # idle connections close after 3 s
-            note(f"{fifth * requests // 5:,}")
-        print_table(
-            ["After", "MB", "Sockets opened since the start", "Booked tokens and bytes"], rows
-        )
+            await note(f"{fifth * requests // 5:,}")
+        print_table(["After", "MB", "Open sockets for requests", "Booked tokens and bytes"], rows)
 
     with router() as running:
         uvloop.run(run(running))

@@ -26,9 +26,12 @@ _MODELS = {
     "object": "list",
     "data": [{"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL}],
 }
+_forwarded_on: set[web.RequestHandler] = set()  # health checks and the canary send no request id
 
 
 async def _answer(request: web.Request) -> web.StreamResponse:
+    if "X-Request-Id" in request.headers:
+        _forwarded_on.add(request.protocol)
     body = await request.read()
     if b'"cache_salt": [1]' in body[-64:]:
         return web.json_response({"error": {"param": "cache_salt"}}, status=400)
@@ -46,6 +49,8 @@ async def _answer(request: web.Request) -> web.StreamResponse:
 
 
 async def _get(request: web.Request) -> web.Response:
+    if request.path == "/open-sockets":
+        return web.json_response(sum(client.connected for client in _forwarded_on))
     if request.path == "/v1/models":
         return web.json_response(_MODELS)
     return web.Response(status=200 if request.path in ("/health", "/metrics") else 404)
