@@ -85,6 +85,7 @@ class Router:
             offload=Offload(encoders, settings.routing.window_tokens),
             admission=Admission(self.dispatcher),
             forwarder=self.forwarder,
+            relay=relay,
             reporter=self.reporter,
             router_key=self._key.encode(),
             tracing=_tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None,
@@ -97,7 +98,7 @@ class Router:
         self.port = self.admin_port = 0
 
     def why_unready(self) -> str:
-        if self.proxy.draining:
+        if self.relay.draining:
             return "shutting down"
         servers = self.fleet.servers.values()
         live = [server for server in servers if server.state in ("up", "ejected")]
@@ -160,7 +161,7 @@ class Router:
 
     async def drain(self) -> None:
         """Goes unready, keeps accepting for the delay, then lets requests finish."""
-        self.proxy.draining = self.relay.draining = True
+        self.relay.draining = True
         await asyncio.sleep(self._delay_s)
         for site in self._api_runner.sites:
             await site.stop()

@@ -16,6 +16,7 @@ from router.gateway.errors import ApiError
 from router.gateway.forwarding import Forwarder
 from router.gateway.intake import Intake, Order, UnknownModel
 from router.gateway.offload import Offload
+from router.gateway.relay import Relay
 from router.gateway.routes import MODELS, Api, Route, find_route
 from router.gateway.upload import Upload, Uploads
 from router.prompt.chain import Prompt
@@ -41,6 +42,7 @@ class Proxy:
     offload: Offload
     admission: Admission
     forwarder: Forwarder
+    relay: Relay
     reporter: Reporter
     router_key: bytes
     tracing: "Tracing | None" = None
@@ -48,7 +50,6 @@ class Proxy:
 
     def __post_init__(self) -> None:
         self.in_flight: Counter[str] = Counter()  # by tenant
-        self.draining = False
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         record = Record(headers.request_id(request), time.monotonic())
@@ -70,7 +71,7 @@ class Proxy:
             self.reporter.finished(record)
             if self.tracing and span:
                 self.tracing.finish(span, record)
-        if self.draining and not response.prepared:
+        if self.relay.draining and not response.prepared:
             response.force_close()
         return response
 

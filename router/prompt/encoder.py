@@ -122,13 +122,15 @@ class Encoder:
             tokens = tokens * size // start
         return b"".join(runs)[: window // STRIDE * WIDTH] or short_chain(root, rest), tokens
 
+    def _encode(self, text: bytes) -> tokenizers.Encoding:
+        return self.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
+
     def _ids(self, text: bytes) -> list[int]:
-        return self.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
+        return self._encode(text).ids
 
     def _packed(self, text: bytes) -> bytes:
         """As `pack(ids)`. Making a list of Python integers would take longer than tokenizing."""
-        encoding = self.tokenizer.encode(text.decode(errors="ignore"), add_special_tokens=False)
-        return numpy.from_dlpack(encoding.ids_dlpack).astype("<u4").tobytes()
+        return numpy.from_dlpack(self._encode(text).ids_dlpack).astype("<u4").tobytes()
 
     def _cut_is_clean(self, text: bytes, at: int) -> bool:
         """No token spans a cut, but some tokenizers treat the start of a text apart."""
