@@ -6,7 +6,7 @@ from typing import Any
 from locust import events
 from locust.runners import WorkerRunner
 
-from router.lab.client import Result
+from router.lab.bench.client import Result
 
 FIRST_TOKEN, PER_TOKEN, TOTAL, REUSE = "first token", "per token", "total", "token reuse %"
 

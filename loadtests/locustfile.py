@@ -14,10 +14,10 @@ from locust import User, constant_throughput, events, task
 from locust.exception import StopUser
 
 from router.config.base import ConfigError
-from router.lab.bench.shots import shots_of
-from router.lab.client import Result, StreamReading, bearer, streaming
-from router.lab.trace import read_trace
-from router.lab.workloads import WORKLOADS, Planned, Size
+from router.lab.bench.client import Result, StreamReading, bearer, streaming
+from router.lab.bench.schedule import schedule_of
+from router.lab.workloads.generators import WORKLOADS, Planned, Size
+from router.lab.workloads.trace import read_trace
 from router.prompt.chain import digest
 
 
@@ -58,8 +58,8 @@ class Source:
         if self._keys and request.tenant not in self._tenant_keys:
             turn = digest(request.tenant) % len(self._keys)
             self._tenant_keys[request.tenant] = self._keys[turn]
-        (shot,) = shots_of([request], self._model, self._salt, self._tenant_keys)
-        return streaming(shot.body()), shot.headers
+        (scheduled,) = schedule_of([request], self._model, self._salt, self._tenant_keys)
+        return streaming(scheduled.body()), scheduled.headers
 
     def _first_model(self, host: str) -> str:
         headers = bearer(self._keys[0] if self._keys else None)
@@ -148,7 +148,7 @@ class Tenants(WorkloadUser):
 
 
 class Trace(WorkloadUser):
-    """Plays a trace in order, at the users' pace. `warmroute bench --trace` keeps its timing."""
+    """Plays a trace in order, at the users' engine. `warmroute bench --trace` keeps its timing."""
 
     workload = "trace"
 

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from router.config.settings import ModelSettings
 from router.fleet.tokenizer_files import find_tokenizer
-from router.lab.words import write_tokenizer
+from router.lab.workloads.words import write_tokenizer
 from router.prompt.encoder import Encoder
 from tests.rig.redis import RedisServer
 from tests.rig.stack import Stack

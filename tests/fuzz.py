@@ -31,12 +31,12 @@ with (
     from router.routing.policies import Tuning
     from router.routing.replica import Replica
     from router.tenancy.directory import Caller
-    from router.tenancy.sealing import Space
+    from router.tenancy.sealing import CacheSpace
     from tests.rig import DATA
 
 
 def body(data):
-    caller = Caller("a", Space(b"secret", "organisation", "a", 0, "", frozenset()))
+    caller = Caller("a", CacheSpace(b"secret", "organisation", "a", 0, "", frozenset()))
     for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/completions"):
         try:
             order = Order(ROUTES[path], caller, {"m": Model("m", "m")})

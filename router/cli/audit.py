@@ -13,7 +13,7 @@ from router.config.base import ConfigError
 from router.fleet.probes import PROBES
 
 if TYPE_CHECKING:
-    from router.lab.audit import Finding
+    from router.lab.tools.audit import Finding
 
 _KEY = "WARMROUTE_AUDIT_"
 
@@ -42,9 +42,9 @@ def audit(
 
     Exits with 0 for ISOLATED, 1 for LEAK and 3 for INCONCLUSIVE.
     """
-    from router.lab import audit as lab
-    from router.lab import client
+    from router.lab.bench import client
     from router.lab.display import progress
+    from router.lab.tools import audit as lab
 
     if key_a and key_b in (None, key_a) and not by_salt:
         raise ConfigError("Give another tenant's key with --key-b, or use --by-salt.")

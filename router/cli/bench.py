@@ -48,7 +48,7 @@ def run(
     """Send a seeded workload at a fixed rate, and save what was measured."""
     from router.lab.bench.figures import print_run
     from router.lab.bench.runner import Options, run_bench
-    from router.lab.workloads import WORKLOADS
+    from router.lab.workloads.generators import WORKLOADS
 
     if own_requests and (trace or case not in ("cold", "warm")):
         raise ConfigError("--own-requests goes with --case cold or warm, and without --trace.")

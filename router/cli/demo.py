@@ -11,6 +11,6 @@ def demo(
     seconds: Annotated[float, Option(min=1, help="Of traffic for each policy.")] = 12,
 ) -> None:
     """Compare round robin with `warm` on simulated replicas. Needs no GPU and no Redis."""
-    from router.lab.demo import run_demo
+    from router.lab.tools.demo import run_demo
 
     raise typer.Exit(run_demo(seconds, keep))

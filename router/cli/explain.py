@@ -24,7 +24,7 @@ def explain(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say how much of two requests the cache can share, and why not more."""
-    from router.lab import explain as lab
+    from router.lab.tools import explain as lab
 
     a, b = lab.read_request(first, route), lab.read_request(second, route)
     model = str(a.body.get("model", ""))

@@ -45,15 +45,15 @@ def simulate(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Run the router's own routing code on simulated engines, in virtual time."""
-    from router.lab import workloads
     from router.lab.bench.run_file import read_run
     from router.lab.display import progress
-    from router.lab.engine import EngineSpec
+    from router.lab.engine.scheduler import EngineSpec
     from router.lab.simulation import questions
     from router.lab.simulation.capacity import Slo
     from router.lab.simulation.fit import fit_engine
     from router.lab.simulation.world import POLICIES, Setup
-    from router.lab.trace import read_trace
+    from router.lab.workloads import generators
+    from router.lab.workloads.trace import read_trace
 
     file = read_yaml(config) if config else {}
     taken = {name: file[name] for name in ("policy", "routing", "queue") if name in file}
@@ -72,14 +72,14 @@ def simulate(
     engine = replace(engine, **{name: value for name, value in given.items() if value})
     if trace:
         planned = read_trace(trace)[:requests]
-        planned = workloads.at_rate(planned, rate) if rate else planned
+        planned = generators.at_rate(planned, rate) if rate else planned
     else:
-        size = workloads.Size(
+        size = generators.Size(
             replicas * engine.cache_tokens, prompt_tokens, output_tokens, working_set
         )
-        name = one_of("--workload", workload, list(workloads.WORKLOADS))
+        name = one_of("--workload", workload, list(generators.WORKLOADS))
         requests = requests or size.steady_requests
-        planned = workloads.plan(name, size, requests, rate or 1.5 * replicas, seed)
+        planned = generators.plan(name, size, requests, rate or 1.5 * replicas, seed)
     if (capacity or replicas_needed) and not planned[-1].at:
         raise ConfigError("Every request has the same timestamp, so there is no rate to scale.")
 

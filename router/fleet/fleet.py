@@ -8,7 +8,7 @@ from router.config.settings import Settings
 from router.fleet.server import Endpoint, Server
 from router.prompt.encoder import TokenizerSpec
 from router.prompt.fingerprint import Model
-from router.routing.pace import Pace, set_shares
+from router.routing.engine_stats import EngineStats, set_effective_weights
 from router.routing.placement import Placer
 from router.routing.queue import Pool
 from router.routing.replica import Replica
@@ -58,9 +58,9 @@ class Fleet:
         """Call after any change to a server's state, models or ranks."""
         known = [server for server in self.servers.values() if server.models or server.hides_models]
         self.seats = {
-            pace.replica: Seat(server, rank)
+            engine.replica: Seat(server, rank)
             for server in known
-            for rank, pace in server.ranks.items()
+            for rank, engine in server.ranks.items()
         }
         self.placer.set_members(list(self.seats))
         self.models = {}
@@ -77,13 +77,13 @@ class Fleet:
         self.reweigh()
 
     def reweigh(self) -> None:
-        by_model: dict[str, list[Pace]] = {}
+        by_model: dict[str, list[EngineStats]] = {}
         for server in self.servers.values():
             if server.state == "up":
                 model = next(iter(server.models), "")
                 by_model.setdefault(model, []).extend(server.ranks.values())
-        for paces in by_model.values():
-            set_shares(paces, self._clock(), self._settings.routing.slow_start_s)
+        for engines in by_model.values():
+            set_effective_weights(engines, self._clock(), self._settings.routing.slow_start_s)
 
     def pool(self, model: str, checked_route: str = "") -> Pool:
         """With `checked_route`, only servers that the canary has passed on that route."""
@@ -140,8 +140,8 @@ class Fleet:
         self.refresh()
 
     def start_gradually(self, server: Server) -> None:
-        for pace in server.ranks.values():
-            pace.joined_at = self._clock()
+        for engine in server.ranks.values():
+            engine.joined_at = self._clock()
 
     def _usable(self, model: str, route: str) -> list[Replica]:
         if route in self._settings.canary.trust_routes:

@@ -12,7 +12,7 @@ from router.config.settings import HealthSettings
 from router.fleet.fleet import Fleet
 from router.fleet.metrics_page import EnginePage, has_restarted, parse_metrics
 from router.fleet.server import Server
-from router.routing.pace import EngineReport
+from router.routing.engine_stats import EngineReport
 
 log = logging.getLogger(__name__)
 
@@ -114,15 +114,15 @@ class Monitor:
 
     async def _scrape(self) -> None:
         server = self._server
-        booked = {rank: pace.booked() for rank, pace in server.ranks.items()}
+        booked = {rank: engine.booked() for rank, engine in server.ranks.items()}
         try:
             page = parse_metrics((await self._get("/metrics")).decode(errors="replace"))
         except ProbeFailed as failure:
             if not self._scrape_failing:
                 log.warning("replica %s is used without its metrics: %s", server.name, failure)
             self._scrape_failing, server.is_scraped = True, False
-            for pace in server.ranks.values():
-                pace.forget_report()
+            for stats in server.ranks.values():
+                stats.forget_report()
             return
         self._scrape_failing = False
         server.is_scraped = any(
@@ -149,8 +149,8 @@ class Monitor:
 
     def _apply(self, rank: int | None, engine: EnginePage, booked: dict[int | None, int]) -> None:
         server, values = self._server, engine.values
-        pace = server.ranks[rank]
-        replica = pace.replica
+        stats = server.ranks[rank]
+        replica = stats.replica
         replica.incarnation = server.endpoint.uid + server.page.started
         known_size = server.endpoint.cache_tokens or engine.cache_tokens or replica.cache_tokens
         replica.cache_tokens = 0 if engine.caching is False else known_size
@@ -162,7 +162,7 @@ class Monitor:
             prefill_seconds=values["request_prefill_time_seconds_sum"],
             prefills=values["request_prefill_time_seconds_count"],
         )
-        pace.observe(report, booked.get(rank, 0))
+        stats.observe(report, booked.get(rank, 0))
 
     def _restarted(self) -> None:
         server = self._server

@@ -6,8 +6,8 @@ from typing import Any, Literal
 from yarl import URL
 
 from router.fleet.metrics_page import MetricsPage
+from router.routing.engine_stats import EngineStats
 from router.routing.outliers import EjectionRules, Outlier
-from router.routing.pace import Pace
 from router.routing.replica import Replica
 
 Health = Literal["unknown", "up", "down", "frozen"]
@@ -48,12 +48,12 @@ class Server:
         self.is_scraped = False  # the page is current, and has an engine's counters
         self.verdicts: dict[str, Verdict] = {}  # the canary's, by route
         self.canary_has_run = False
-        self.ranks: dict[int | None, Pace] = {}
+        self.ranks: dict[int | None, EngineStats] = {}
         self.set_ranks([0])
 
     @property
     def replicas(self) -> list[Replica]:
-        return [pace.replica for pace in self.ranks.values()]
+        return [engine.replica for engine in self.ranks.values()]
 
     @property
     def asleep(self) -> bool:
@@ -72,8 +72,8 @@ class Server:
         wanted: list[int | None] = [None] if len(ranks) < 2 else list(ranks)
         self.ranks = {rank: self.ranks.get(rank) or self._new_rank(rank) for rank in wanted}
 
-    def _new_rank(self, rank: int | None) -> Pace:
+    def _new_rank(self, rank: int | None) -> EngineStats:
         name = self.name if rank is None else f"{self.name}#{rank}"
         replica = Replica(name, weight=self.endpoint.weight)
         replica.cache_tokens = self.endpoint.cache_tokens or replica.cache_tokens
-        return Pace(replica)
+        return EngineStats(replica)

@@ -42,7 +42,7 @@ def _describe_replica(fleet: Fleet, server: Server, rank: int | None) -> dict[st
         "requests": replica.requests,
         "prefill_tokens": replica.prefill,
         "tokens_in_flight": replica.tokens,
-        "share": round(replica.share, 2),
+        "share": round(replica.effective_weight, 2),
         "prefill_tokens_per_s": round(replica.prefill_rate),
         "cache_tokens": replica.cache_tokens,
         "cache_tokens_held": fleet.placer.occupancy.tokens_held(replica),

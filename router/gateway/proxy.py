@@ -146,7 +146,7 @@ class Proxy:
             job.prompt.tokens,
             job.prompt.exact,
         )
-        job.share, job.shows_first_token = caller.share, intake.stream
+        job.flow, job.shows_first_token = caller.flow, intake.stream
         job.indexed = not caller.space or caller.space.scope != "request"
         dispatcher, now = self.admission.dispatcher, time.monotonic()
         rank = call.request.headers.get(headers.RANK)

@@ -16,7 +16,7 @@ from typing import IO
 import msgspec
 
 from router.config.loading import ENV_PREFIX
-from router.lab.engine import EngineSpec
+from router.lab.engine.scheduler import EngineSpec
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -81,7 +81,7 @@ def child(
 @contextlib.contextmanager
 def sim_replicas(tokenizer: Path, ports: Sequence[int], spec: EngineSpec) -> Iterator[Running]:
     options = ["--spec", msgspec.json.encode(spec).decode()]
-    command = [sys.executable, "-P", "-m", "router.lab.sim_fleet", tokenizer, *ports, *options]
+    command = [sys.executable, "-P", "-m", "router.lab.engine.fleet", tokenizer, *ports, *options]
     with child(command) as process:
         urls = [local_url(port) for port in ports]
         wait_until_ok(f"{urls[-1]}/health", process)

@@ -48,4 +48,4 @@ def weigh(churns: Sequence[Churn]) -> None:
 
 def _sizes(replica: Replica) -> tuple[float, float, float]:
     """On mixed GPUs, a part that suits any of these is fair."""
-    return max(1, replica.cache_tokens), replica.share, replica.prefill_rate
+    return max(1, replica.cache_tokens), replica.effective_weight, replica.prefill_rate

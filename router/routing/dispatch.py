@@ -41,7 +41,7 @@ class Dispatcher:
         _, held = self.placer.choose(job.prompt, job.pool.replicas)
         job.arrived_at, job.work = now, max(1, job.prompt.tokens - held)
         # Short prefills go first, and a long one is overtaken only for a bounded time.
-        job.rank = now + _OVERTAKEN_FOR * job.work / job.pool.replicas[0].prefill_rate
+        job.due_at = now + _OVERTAKEN_FOR * job.work / job.pool.replicas[0].prefill_rate
         self.queue.add(job)
         self.release(now)
         if len(self.queue) > self._limits.max_requests:

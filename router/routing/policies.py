@@ -66,7 +66,7 @@ class LeastLoad:
     ) -> list[float]:
         per_token = self._tuning.in_flight_cost
         return [
-            (r.prefill + per_token * r.tokens + per_request * r.requests) / r.share
+            (r.prefill + per_token * r.tokens + per_request * r.requests) / r.effective_weight
             + per_churn * r.churn
             for r in candidates
         ]
@@ -93,8 +93,10 @@ class PrefixHash:
             window = max(1, self._tuning.hash_window_tokens // self._stride)
             key = fingerprint_at(prompt.chain, min(window, len(prompt.chain) // WIDTH) - 1)
             home = self._ring.home(key, candidates)
-            fair = (sum(r.requests for r in candidates) + 1) / sum(r.share for r in candidates)
-            if home.requests < self._tuning.hash_load_factor * fair * home.share:
+            fair = (sum(r.requests for r in candidates) + 1) / sum(
+                r.effective_weight for r in candidates
+            )
+            if home.requests < self._tuning.hash_load_factor * fair * home.effective_weight:
                 return Choice(home, "ring")
             reason = "overload"
         return Choice(self._least_load(prompt, match, candidates).replica, reason)

@@ -17,7 +17,7 @@ _LATE_TURN = 20
 _BURST_TOKENS = 16_384
 
 
-class Share(NamedTuple):
+class Flow(NamedTuple):
     tenant: str = ""
     weight: float = 1.0
     priority: int = 0  # lower goes first
@@ -36,7 +36,7 @@ class Pool:
 class Job:
     prompt: Prompt
     pool: Pool
-    share: Share = field(default_factory=Share)
+    flow: Flow = field(default_factory=Flow)
     indexed: bool = True
     shows_first_token: bool = True
     is_pinned: bool = False  # it refers to a response that one replica has stored
@@ -44,7 +44,7 @@ class Job:
     deliver: Callable[[Lease | Refusal], None] | None = None
     arrived_at: float = 0.0
     work: int = 0
-    rank: float = 0.0
+    due_at: float = 0.0
     waiting: bool = False
 
 
@@ -52,8 +52,8 @@ class Job:
 class _Lane:
     """One tenant's jobs for one pool."""
 
-    share: Share
-    fresh: list[Job] = field(default_factory=list)  # by rank
+    flow: Flow
+    fresh: list[Job] = field(default_factory=list)  # by `due_at`
     late: dict[Job, None] = field(default_factory=dict)  # oldest first
     turns: int = 0
 
@@ -72,7 +72,7 @@ class FairQueue:
     already late gives way to those that can still be on time."""
 
     def __init__(self) -> None:
-        self._lanes: dict[tuple[Share, Pool], _Lane] = {}
+        self._lanes: dict[tuple[Flow, Pool], _Lane] = {}
         self._jobs: dict[Job, None] = {}  # oldest first
         self._fresh: dict[Job, None] = {}
         self._served: dict[str, float] = {}  # weighted tokens, per tenant
@@ -86,19 +86,19 @@ class FairQueue:
         return next(iter(self._jobs))
 
     def add(self, job: Job) -> None:
-        key = (job.share, job.pool)
+        key = (job.flow, job.pool)
         if key not in self._lanes:
-            self._lanes[key] = _Lane(job.share)
+            self._lanes[key] = _Lane(job.flow)
             # Time spent idle earns credit for a short burst, and no more.
-            tenant = job.share.tenant
+            tenant = job.flow.tenant
             self._served[tenant] = max(self._served.get(tenant, 0), self._clock - _BURST_TOKENS)
-        insort(self._lanes[key].fresh, job, key=attrgetter("rank"))
+        insort(self._lanes[key].fresh, job, key=attrgetter("due_at"))
         self._jobs[job] = self._fresh[job] = None
         self.tokens += job.work
         job.waiting = True
 
     def remove(self, job: Job, served_tokens: int = 0) -> None:
-        key = (job.share, job.pool)
+        key = (job.flow, job.pool)
         lane = self._lanes[key]
         if job in lane.late:
             del lane.late[job]
@@ -113,13 +113,13 @@ class FairQueue:
         self.tokens -= job.work
         job.waiting = False
         if served_tokens:
-            self._clock = max(self._clock, self._served[job.share.tenant])
-            self._served[job.share.tenant] += served_tokens / job.share.weight
+            self._clock = max(self._clock, self._served[job.flow.tenant])
+            self._served[job.flow.tenant] += served_tokens / job.flow.weight
 
     def mark_late(self, arrived_before: float) -> None:
         while self._fresh and (job := next(iter(self._fresh))).arrived_at < arrived_before:
             del self._fresh[job]
-            lane = self._lanes[job.share, job.pool]
+            lane = self._lanes[job.flow, job.pool]
             lane.fresh.remove(job)
             lane.late[job] = None
 
@@ -130,5 +130,5 @@ class FairQueue:
 
     def least_deserving(self) -> Job:
         """The job to refuse when the queue is full: from the lowest class's most crowded lane."""
-        lane = max(self._lanes.values(), key=lambda x: (x.share.priority, len(x) / x.share.weight))
+        lane = max(self._lanes.values(), key=lambda x: (x.flow.priority, len(x) / x.flow.weight))
         return next(iter(lane.late)) if lane.late else lane.fresh[-1]

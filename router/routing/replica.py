@@ -21,6 +21,7 @@ class Replica:
         "block_tokens",
         "cache_tokens",
         "churn",
+        "effective_weight",
         "engine_waiting",
         "guessed_prefill",
         "incarnation",
@@ -30,7 +31,6 @@ class Replica:
         "prefill",
         "prefill_rate",
         "requests",
-        "share",
         "tokens",
         "weight",
     )
@@ -44,7 +44,9 @@ class Replica:
         self.block_tokens = 16
         self.max_prompt_tokens: int | None = None
         self.weight = weight
-        self.share = weight  # the weight, corrected for measured speed and a gradual start
+        self.effective_weight = (
+            weight  # the weight, corrected for measured speed and a gradual start
+        )
         self.prefill_rate = DEFAULT_PREFILL_TOKENS_PER_S
         self.churn = 0.0  # tokens that its cache has lately taken in, over or under its part
         self.engine_waiting = 0  # requests in the engine's own queue, as far as we can tell

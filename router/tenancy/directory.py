@@ -10,9 +10,9 @@ from router.config.base import ConfigError, Section
 from router.config.loading import read_text, read_yaml, validate
 from router.config.settings import Settings
 from router.config.tenants import KeySettings, TenantSettings
-from router.routing.queue import Share
+from router.routing.queue import Flow
 from router.tenancy.response_ids import Owner
-from router.tenancy.sealing import Space
+from router.tenancy.sealing import CacheSpace
 
 USER_HEADER = "X-Warmroute-User"
 
@@ -28,9 +28,9 @@ class Caller:
     """With no tenants configured there is one caller, with no name and no space."""
 
     tenant: str = ""
-    space: Space | None = None
+    space: CacheSpace | None = None
     models: frozenset[str] | None = None
-    share: Share = Share()  # noqa: RUF009 - immutable
+    flow: Flow = Flow()  # noqa: RUF009 - immutable
     max_in_flight: int | None = None
 
     @property
@@ -93,7 +93,7 @@ class Directory:
         return any(address in network for network in self.ingress.addresses)
 
     def _caller(self, tenant: TenantSettings, user: str) -> Caller:
-        space = Space(
+        space = CacheSpace(
             self._secret,
             tenant.scope,
             tenant.group or tenant.name,
@@ -102,8 +102,8 @@ class Directory:
             frozenset(tenant.allow),
         )
         models = None if tenant.models is None else frozenset(tenant.models)
-        share = Share(tenant.name, tenant.weight, _PRIORITIES[tenant.priority])
-        return Caller(tenant.name, space, models, share, tenant.max_in_flight)
+        flow = Flow(tenant.name, tenant.weight, _PRIORITIES[tenant.priority])
+        return Caller(tenant.name, space, models, flow, tenant.max_in_flight)
 
     def _add(self, tenant: TenantSettings, env: Mapping[str, str]) -> list[str]:
         if tenant.name in self.tenants:

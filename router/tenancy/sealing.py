@@ -22,7 +22,7 @@ _KEYS_WITH_PARTS = ("content", "output")
 
 
 @dataclass(frozen=True, slots=True)
-class Space:
+class CacheSpace:
     """The cache space that a caller's requests live in."""
 
     secret: bytes
@@ -33,10 +33,10 @@ class Space:
     allow: frozenset[str]
 
     def __repr__(self) -> str:
-        return f"Space({self.scope}, {self.name!r})"
+        return f"CacheSpace({self.scope}, {self.name!r})"
 
 
-def seal(body: Body, space: Space, tick: Tick, needs_user: bool = True) -> str:
+def seal(body: Body, space: CacheSpace, tick: Tick, needs_user: bool = True) -> str:
     """Sets the one salt, which is returned, and closes the side doors."""
     client_salt = body.get("cache_salt", "")
     if not isinstance(client_salt, str):

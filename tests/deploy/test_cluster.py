@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 import yaml
 
-from router.lab import client
+from router.lab.bench import client
 from tests.rig import ROOT
 from tests.rig.kubelet import Kubelet
 from tests.rig.kubernetes import API, POD_IPV6, POD_NETWORK, Cluster
@@ -90,7 +90,7 @@ async def test_scaling_and_rolling_restarts_under_streaming_load_fail_no_request
     cluster, tmp_path, tokenizer
 ):
     here = ("-n", cluster.namespace("pool"))
-    cluster.apply((ROOT / "examples" / "vllm-pool.yaml").read_text(), *here)
+    cluster.apply((ROOT / "docs" / "examples" / "vllm-pool.yaml").read_text(), *here)
     release = values(tmp_path, {"tenants": {"list": TENANTS}, "shutdown": {"delaySeconds": 2}})
     cluster.helm("install", "warmroute", *release, *here)
     kubelet, routers, results = Kubelet(cluster, "pool", tokenizer), [], []
@@ -104,10 +104,12 @@ async def test_scaling_and_rolling_restarts_under_streaming_load_fail_no_request
             await asyncio.sleep(0.5)
 
     async def stream(http, user):
-        shot = client.Shot(0, lambda: chat(0, user, max_tokens=150), headers=key("acme"))
+        scheduled = client.ScheduledRequest(
+            0, lambda: chat(0, user, max_tokens=150), headers=key("acme")
+        )
         while True:
             results.extend(
-                await client.play(http, [f"http://{random.choice(routers)}:8000"], [shot])
+                await client.play(http, [f"http://{random.choice(routers)}:8000"], [scheduled])
             )
 
     async def routers_see(http, count):

@@ -43,9 +43,9 @@ async def test_every_query_finds_data_in_a_real_prometheus(stack, redis, tmp_pat
         q.replace("$job", "warmroute-admin").replace("$__rate_interval", "1m") for q in queries
     }
     queries.add(
-        yaml.safe_load((ROOT / "examples" / "keda.yaml").read_text())["spec"]["triggers"][0][
-            "metadata"
-        ]["query"]
+        yaml.safe_load((ROOT / "docs" / "examples" / "keda.yaml").read_text())["spec"]["triggers"][
+            0
+        ]["metadata"]["query"]
     )
     queries |= set(re.findall(r"warmroute_\w+", (FILES / "alerts.yaml").read_text()))
     (port,) = processes.free_ports(1)

@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from router.lab import processes
-from router.lab.engine import EngineSpec
+from router.lab.engine.scheduler import EngineSpec
 from tests.rig import ROOT, TOOLS
 from tests.rig.stack import CHAT, chat
 

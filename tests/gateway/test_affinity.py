@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from router.lab.words import text_of
+from router.lab.workloads.words import text_of
 from tests.rig.stack import chat, until
 
 LONG = text_of("system", 2048)

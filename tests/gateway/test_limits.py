@@ -7,7 +7,7 @@ import json
 import pytest
 
 from router.gateway import offload
-from router.lab.words import text_of
+from router.lab.workloads.words import text_of
 from tests.rig.stack import CHAT, TENANTS, TOKEN, chat, key, open_stream, until
 
 BIG = 3000  # tokens; one such request saturates a replica

@@ -1,6 +1,6 @@
 import asyncio
 
-from router.lab.audit import Finding, Party, RouteAudit, Target, overall
+from router.lab.tools.audit import Finding, Party, RouteAudit, Target, overall
 from tests.rig.stack import CHAT, TENANTS
 
 

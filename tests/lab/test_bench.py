@@ -4,13 +4,13 @@ import json
 import msgspec
 import pytest
 
+from router.lab.bench.client import Result
 from router.lab.bench.compare import Comparison
 from router.lab.bench.counters import Counters, EngineFigures
 from router.lab.bench.report import render_report
 from router.lab.bench.run_file import Manifest, Run
 from router.lab.bench.runner import Options, run_bench
 from router.lab.bench.summary import summarise
-from router.lab.client import Result
 from router.lab.statistics import margin_95, signed_rank_p, upper_bound_95
 from tests.rig.stack import CHAT, chat
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from router.lab.explain import explain, read_request
+from router.lab.tools.explain import explain, read_request
 from tests.rig.stack import chat
 
 TOOLS = [

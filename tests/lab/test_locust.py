@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from router.lab import processes
-from router.lab.engine import EngineSpec
+from router.lab.engine.scheduler import EngineSpec
 from tests.rig import ROOT
 
 

@@ -6,11 +6,11 @@ import pytest
 import yaml
 
 from router.config.base import ConfigError
+from router.lab.bench.client import Result
 from router.lab.bench.counters import EngineFigures
 from router.lab.bench.run_file import Manifest, Run
 from router.lab.bench.summary import summarise as summarise_results
-from router.lab.client import Result
-from router.lab.engine import EngineSpec
+from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.capacity import (
     Slo,
@@ -22,8 +22,8 @@ from router.lab.simulation.capacity import (
 )
 from router.lab.simulation.fit import fit_engine
 from router.lab.simulation.world import POLICIES, Setup, World
-from router.lab.trace import read_trace
-from router.lab.workloads import WORKLOADS, Part, Planned, Size, plan
+from router.lab.workloads.generators import WORKLOADS, Part, Planned, Size, plan
+from router.lab.workloads.trace import read_trace
 
 SMALL = Setup(replicas=4, engine=EngineSpec(cache_tokens=200_000, block_tokens=512))
 ROWS = [
@@ -80,8 +80,8 @@ def test_a_narrower_salt_costs_reuse():
 
 
 def test_slower_gpus_get_less_work_with_no_setting():
-    fates = World(replace(SMALL, speeds=(1, 1, 1, 0.4))).run(arrivals("unique", rate=4))
-    assert sum(fate.lease.replica.name.endswith("3") for fate in fates) < 0.15 * len(fates)
+    outcomes = World(replace(SMALL, speeds=(1, 1, 1, 0.4))).run(arrivals("unique", rate=4))
+    assert sum(fate.lease.replica.name.endswith("3") for fate in outcomes) < 0.15 * len(outcomes)
 
 
 def test_the_searches_stop_at_the_edge():
@@ -113,7 +113,9 @@ def test_a_fit_recovers_the_constants_of_a_run():
         overhead_s=0.03,
     )
     planned = plan("chat", Size(150_000, 1500, 16), 200, rate=3, seed=1)
-    fates = World(Setup(replicas=3, policy="least-load", engine=true)).run(arrivals_of(planned, 64))
+    outcomes = World(Setup(replicas=3, policy="least-load", engine=true)).run(
+        arrivals_of(planned, 64)
+    )
     results = [
         Result(
             f.at,
@@ -125,7 +127,7 @@ def test_a_fit_recovers_the_constants_of_a_run():
             f.cached,
             f.arrival.output_tokens,
         )
-        for f in fates
+        for f in outcomes
     ]
     manifest = Manifest(
         label="",

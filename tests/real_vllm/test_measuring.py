@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from router.lab import client
-from router.lab.bench.shots import shots_of
-from router.lab.workloads import Size, plan
+from router.lab.bench import client
+from router.lab.bench.schedule import schedule_of
+from router.lab.workloads.generators import Size, plan
 from tests.rig.vllm import MODEL
 
 pytestmark = pytest.mark.vllm
@@ -18,7 +18,7 @@ async def test_two_routers_predict_reuse_within_3_points_under_eviction(stack, f
     planned = plan("documents", Size(3 * 46_592, 3000, 8, working_set=1.3), 200, rate=7, seed=1)
     async with client.session() as http:
         results = await client.play(
-            http, [router.url for router in routers], shots_of(planned, MODEL, "eviction")
+            http, [router.url for router in routers], schedule_of(planned, MODEL, "eviction")
         )
     assert not any(result.error for result in results)
     prompt, predicted, actual = [

@@ -10,7 +10,7 @@ import pytest
 from router.config.settings import ModelSettings
 from router.fleet.tokenizer_files import find_tokenizer
 from router.gateway.routes import ROUTES
-from router.lab.words import text_of
+from router.lab.workloads.words import text_of
 from router.prompt.body import Body
 from router.prompt.encoder import Encoder
 from router.prompt.inputs import unlimited

@@ -101,7 +101,7 @@ class Kubelet:
             return [
                 sys.executable,
                 "-m",
-                "router.lab.sim_fleet",
+                "router.lab.engine.fleet",
                 self._tokenizer,
                 port,
                 "--host",

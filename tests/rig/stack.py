@@ -14,11 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from router.app import Router
 from router.config.loading import load_settings
-from router.lab.engine import EngineSpec
+from router.lab.engine.fleet import listen
+from router.lab.engine.replica import MODEL, SimReplica
+from router.lab.engine.scheduler import EngineSpec
 from router.lab.processes import local_url
-from router.lab.sim_fleet import listen
-from router.lab.sim_replica import MODEL, SimReplica
-from router.lab.words import text_of
+from router.lab.workloads.words import text_of
 from router.startup import load_tenants
 
 CHAT = "/v1/chat/completions"

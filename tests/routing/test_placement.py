@@ -5,18 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.lab.engine import EngineSpec
+from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.capacity import Slo, summarise
 from router.lab.simulation.world import Setup, World
-from router.lab.workloads import Size, plan
+from router.lab.workloads.generators import Size, plan
 from router.prompt.chain import STRIDE, Prompt
 from router.routing.dispatch import Dispatcher, QueueLimits
+from router.routing.engine_stats import EngineReport, EngineStats, set_effective_weights
 from router.routing.outliers import EjectionRules, Outlier
-from router.routing.pace import EngineReport, Pace, set_shares
 from router.routing.placement import Placer
 from router.routing.policies import Tuning
-from router.routing.queue import Job, Pool, Share
+from router.routing.queue import Flow, Job, Pool
 from router.routing.replica import Load, Replica
 
 POLICIES = ("warm", "prefix-hash", "least-load", "round-robin")
@@ -43,7 +43,7 @@ class Rig:
         return self.dispatcher.place(Job(prompt(*parts), self.pool, **options), self.replicas, 0)
 
     def queue(self, label, tokens=4096, now=0, **share):
-        job = Job(prompt((random.random(), tokens)), self.pool, Share(**share))
+        job = Job(prompt((random.random(), tokens)), self.pool, Flow(**share))
         job.deliver = lambda outcome: self.outcomes.append((label, outcome))
         self.dispatcher.wait(job, now)
         return job
@@ -175,7 +175,7 @@ def test_estimated_prefill_fills_a_replica_only_when_its_engine_is_behind():
     rig = Rig(1)
     replica = rig.place((1, 19_968), shows_first_token=False).replica
     assert not rig.dispatcher.is_saturated(replica) and replica.published.prefill == 0
-    Pace(replica).observe(EngineReport(waiting=1), booked_before=1)
+    EngineStats(replica).observe(EngineReport(waiting=1), booked_before=1)
     assert rig.dispatcher.is_saturated(replica)
 
 
@@ -193,9 +193,9 @@ def test_a_queue_of_plain_requests_is_not_emptied_onto_the_first_replica_with_ro
 def test_a_replica_that_joins_a_busy_fleet_is_warmed_gradually():
     def share_at(now):
         rig = Rig(4)
-        paces = [Pace(replica) for replica in rig.replicas]
-        paces[0].joined_at = 0
-        set_shares(paces, now, ramp_s=30)
+        engines = [EngineStats(replica) for replica in rig.replicas]
+        engines[0].joined_at = 0
+        set_effective_weights(engines, now, ramp_s=30)
         for replica in rig.replicas[1:]:
             replica.set_other("peer", Load(20, 0, 40_000))
         return sum(rig.place((n, 2048)).replica is rig.replicas[0] for n in range(20))
@@ -204,23 +204,25 @@ def test_a_replica_that_joins_a_busy_fleet_is_warmed_gradually():
 
 
 def test_load_follows_measured_speed_on_mixed_gpus():
-    paces = [Pace(Replica(name)) for name in "abc"]
+    engines = [EngineStats(Replica(name)) for name in "abc"]
     for step in range(1, 12):
-        for pace, seconds in zip(paces, (0.4, 0.44, 0.8), strict=True):
-            pace.observe(EngineReport(0, 0, 10_000 * step, seconds * step, step), 0)
-    set_shares(paces, 0, 0)
-    assert [pace.replica.share for pace in paces] == pytest.approx([1, 1, 0.55])
-    assert paces[0].replica.prefill_rate == pytest.approx(25_000)
+        for engine, seconds in zip(engines, (0.4, 0.44, 0.8), strict=True):
+            engine.observe(EngineReport(0, 0, 10_000 * step, seconds * step, step), 0)
+    set_effective_weights(engines, 0, 0)
+    assert [engine.replica.effective_weight for engine in engines] == pytest.approx([1, 1, 0.55])
+    assert engines[0].replica.prefill_rate == pytest.approx(25_000)
 
 
 def churn_after(written, caches=None, joined_at=None):
-    paces = [Pace(Replica(str(n), (caches or {}).get(n, 100_000))) for n in range(len(written))]
-    paces[0].joined_at = joined_at
+    engines = [
+        EngineStats(Replica(str(n), (caches or {}).get(n, 100_000))) for n in range(len(written))
+    ]
+    engines[0].joined_at = joined_at
     for report in ([5e6] * len(written), [5e6 + tokens for tokens in written]):
-        for pace, tokens in zip(paces, report, strict=True):
-            pace.observe(EngineReport(prefill_tokens=tokens), 0)
-        set_shares(paces, 1, ramp_s=30)
-    return [pace.replica.churn for pace in paces]
+        for engine, tokens in zip(engines, report, strict=True):
+            engine.observe(EngineReport(prefill_tokens=tokens), 0)
+        set_effective_weights(engines, 1, ramp_s=30)
+    return [engine.replica.churn for engine in engines]
 
 
 def test_churn_is_the_bounded_distance_from_a_fair_part():
@@ -246,13 +248,13 @@ def test_a_quiet_fleet_spreads_its_tenants_over_all_its_caches():
 
 
 def test_a_scrape_adds_only_load_that_nobody_booked():
-    pace = Pace(Replica("a"))
+    engine = EngineStats(Replica("a"))
     for _ in range(2):
-        pace.observe(EngineReport(running=5), booked_before=5)  # all five ended during the scrape
-    assert pace.replica.requests == 0
+        engine.observe(EngineReport(running=5), booked_before=5)  # all five ended during the scrape
+    assert engine.replica.requests == 0
     for _ in range(2):
-        pace.observe(EngineReport(running=2, waiting=1), booked_before=0)
-    assert (pace.replica.requests, pace.replica.engine_waiting) == (3, 1)
+        engine.observe(EngineReport(running=2, waiting=1), booked_before=0)
+    assert (engine.replica.requests, engine.replica.engine_waiting) == (3, 1)
 
 
 def test_ejections_grow_to_a_limit():

@@ -9,9 +9,9 @@ from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from router.lab import processes
-from router.lab.engine import EngineSpec
-from router.lab.trace import read_trace
-from router.lab.words import text_of
+from router.lab.engine.scheduler import EngineSpec
+from router.lab.workloads.trace import read_trace
+from router.lab.workloads.words import text_of
 from router.telemetry import metrics, reporter
 from router.telemetry.record import Record
 from tests.rig import ROOT

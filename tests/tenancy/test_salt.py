@@ -17,10 +17,10 @@ from router.prompt.inputs import unlimited
 from router.tenancy import response_ids
 from router.tenancy.directory import Caller
 from router.tenancy.salt import derive_salt, media_id, response_mac
-from router.tenancy.sealing import Space, seal
+from router.tenancy.sealing import CacheSpace, seal
 from tests.rig.stack import SECRET
 
-ACME = Space(SECRET.encode(), "organisation", "acme", 0, "", frozenset())
+ACME = CacheSpace(SECRET.encode(), "organisation", "acme", 0, "", frozenset())
 BOLTS_SALT = derive_salt(ACME.secret, "organisation", "bolt", 0, "", "")
 
 

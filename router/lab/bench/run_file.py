@@ -5,10 +5,10 @@ from pathlib import Path
 import msgspec
 
 from router.config.base import ConfigError
+from router.lab.bench.client import Result
 from router.lab.bench.counters import EngineFigures
 from router.lab.bench.summary import Summary
-from router.lab.client import Result
-from router.lab.json_lines import read_any_text
+from router.lab.workloads.json_lines import read_any_text
 
 FORMAT = 1
 

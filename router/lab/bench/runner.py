@@ -15,15 +15,14 @@ from xxhash import xxh3_64_hexdigest
 from router.config.base import ConfigError
 from router.config.settings import ModelSettings
 from router.fleet.tokenizer_files import TokenizerMissing, find_tokenizer
-from router.lab import client
-from router.lab.bench import shots
+from router.lab.bench import client, schedule
 from router.lab.bench.counters import Counters
 from router.lab.bench.run_file import FORMAT, Manifest, Run
 from router.lab.bench.summary import Summary, summarise
 from router.lab.display import progress
-from router.lab.json_lines import read_any_text
-from router.lab.trace import read_trace
-from router.lab.workloads import Planned, Size, at_rate, plan
+from router.lab.workloads.generators import Planned, Size, at_rate, plan
+from router.lab.workloads.json_lines import read_any_text
+from router.lab.workloads.trace import read_trace
 
 DEFAULT_RATE = 4.0
 
@@ -33,7 +32,7 @@ _UNMEASURED_AT_ONCE = 4
 @dataclass
 class Options:
     url: str
-    case: shots.Case = "cold"
+    case: schedule.Case = "cold"
     workload: str = "documents"
     trace: Path | None = None
     own_requests: Path | None = None
@@ -68,20 +67,20 @@ async def run_bench(options: Options) -> Run:
 
         # A fresh salt starts each run cold, with the same text and no reset of the replicas.
         salt = secrets.token_hex(8) if options.salted else ""
-        primers: list[client.Shot] = []
+        primers: list[client.ScheduledRequest] = []
         if path := options.own_requests:
             rate = options.rate or DEFAULT_RATE
-            measured = shots.own_shots(path, rate, options.seed, model, salt, options.keys)
+            measured = schedule.own_schedule(path, rate, options.seed, model, salt, options.keys)
             manifest.workload, primers = _file_label(path), measured
         else:
-            planned = shots.for_case(_plan(options, manifest), options.case, options.seed)
+            planned = schedule.for_case(_plan(options, manifest), options.case, options.seed)
             keys = dict(zip(sorted({r.tenant for r in planned}), cycle(options.keys)))
-            measured = shots.shots_of(planned, model, salt, keys)
-            primers = shots.shots_of(shots.priming(planned), model, salt, keys)
+            measured = schedule.schedule_of(planned, model, salt, keys)
+            primers = schedule.schedule_of(schedule.priming(planned), model, salt, keys)
         manifest.requests, manifest.window_s = len(measured), round(measured[-1].at, 3)
 
-        unrelated = shots.shots_of(shots.warm_up(options.warm_up), model, salt)
-        unrelated = [replace(shot, headers=headers) for shot in unrelated]
+        unrelated = schedule.schedule_of(schedule.warm_up(options.warm_up), model, salt)
+        unrelated = [replace(request, headers=headers) for request in unrelated]
         warm_up = await _unmeasured(http, options.url, "warming up", unrelated)
         if warm_up and sum(warm_up.failures.values()) == warm_up.requests:
             causes = ", ".join(warm_up.failures)
@@ -114,7 +113,7 @@ def _plan(options: Options, manifest: Manifest) -> list[Planned]:
 
 
 async def _unmeasured(
-    http: aiohttp.ClientSession, url: str, purpose: str, queue: list[client.Shot]
+    http: aiohttp.ClientSession, url: str, purpose: str, queue: list[client.ScheduledRequest]
 ) -> Summary | None:
     if not queue:
         return None
@@ -122,9 +121,9 @@ async def _unmeasured(
     start, remaining = time.monotonic(), iter(queue)
 
     async def send_in_turn() -> None:
-        for shot in remaining:
+        for request in remaining:
             at = time.monotonic() - start
-            (result,) = await client.play(http, [url], [replace(shot, at=0)], advance)
+            (result,) = await client.play(http, [url], [replace(request, at=0)], advance)
             result.at = at
             results.append(result)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from router.lab.client import Result
+from router.lab.bench.client import Result
 from router.lab.statistics import percentiles_ms, reuse
 
 

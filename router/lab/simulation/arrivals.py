@@ -3,7 +3,7 @@
 import struct
 from typing import Literal, NamedTuple
 
-from router.lab.workloads import Planned
+from router.lab.workloads.generators import Planned
 from router.prompt.chain import Prompt, digest
 
 Scope = Literal["organisation", "user", "request"]

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from router.lab.engine import Engine, EngineSpec
+from router.lab.engine.scheduler import Engine, EngineSpec
 from router.prompt.chain import WIDTH, Prompt, fingerprint_at
 from router.routing.occupancy import Match
 from router.routing.placement import Placer

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from router.lab.simulation.arrivals import Arrival
-from router.lab.simulation.world import Fate, Setup, World
+from router.lab.simulation.world import Outcome, Setup, World
 from router.lab.statistics import percentiles_ms, reuse
 
 WARM_UP = 0.2  # the share of a run that fills the caches, and is not judged
@@ -25,10 +25,10 @@ class Slo:
     per_token_s: float = 0.05
     share: float = 0.9
 
-    def is_met(self, fate: Fate) -> bool:
-        decoding_s = fate.total_s - fate.first_token_s
-        in_time = fate.first_token_s <= self.first_token_s
-        return in_time and decoding_s <= self.per_token_s * fate.arrival.output_tokens
+    def is_met(self, outcome: Outcome) -> bool:
+        decoding_s = outcome.total_s - outcome.first_token_s
+        in_time = outcome.first_token_s <= self.first_token_s
+        return in_time and decoding_s <= self.per_token_s * outcome.arrival.output_tokens
 
 
 def rate_of(arrivals: list[Arrival]) -> float:
@@ -41,20 +41,20 @@ def times_at(arrivals: list[Arrival], rate: float) -> list[float]:
     return [stretch * (a.at + min(a.at, full_from) * (1 / _GENTLE_RATE - 1)) for a in arrivals]
 
 
-def summarise(fates: list[Fate], slo: Slo) -> dict[str, Any]:
-    served = [fate for fate in fates if fate.lease]
-    leases = [fate.lease for fate in fates if fate.lease]
+def summarise(outcomes: list[Outcome], slo: Slo) -> dict[str, Any]:
+    served = [outcome for outcome in outcomes if outcome.lease]
+    leases = [outcome.lease for outcome in outcomes if outcome.lease]
     by_tokens, by_requests = reuse([(f.arrival.prompt.tokens, f.cached) for f in served])
-    judged = fates[int(len(fates) * WARM_UP) :]
+    judged = outcomes[int(len(outcomes) * WARM_UP) :]
     return {
-        "requests": len(fates),
-        "refused": len(fates) - len(served),
-        "rate": round(len(fates) / (fates[-1].at or 1), 3),
+        "requests": len(outcomes),
+        "refused": len(outcomes) - len(served),
+        "rate": round(len(outcomes) / (outcomes[-1].at or 1), 3),
         "token_reuse": by_tokens,
         "request_reuse": by_requests,
         "predicted_token_reuse": reuse([(x.prompt.tokens, x.cached) for x in leases])[0],
-        "first_token_ms": percentiles_ms([fate.first_token_s for fate in served]),
-        "total_ms": percentiles_ms([fate.total_s for fate in served]),
+        "first_token_ms": percentiles_ms([outcome.first_token_s for outcome in served]),
+        "total_ms": percentiles_ms([outcome.total_s for outcome in served]),
         "slo_met": sum(map(slo.is_met, judged)) / len(judged),
         "reasons": dict(Counter(lease.reason for lease in leases)),
     }
@@ -65,11 +65,11 @@ def carries(setup: Setup, arrivals: list[Arrival], rate: float, slo: Slo) -> boo
     warm_up = int(len(arrivals) * WARM_UP)
     allowed, judged_from = (len(arrivals) - warm_up) * (1 - slo.share), arrivals[warm_up].at
 
-    def count(fate: Fate) -> bool:
+    def count(outcome: Outcome) -> bool:
         nonlocal allowed
-        if fate.lease is None:
+        if outcome.lease is None:
             allowed = -1
-        elif fate.arrival.at >= judged_from and not slo.is_met(fate):
+        elif outcome.arrival.at >= judged_from and not slo.is_met(outcome):
             allowed -= 1
         return allowed >= 0
 

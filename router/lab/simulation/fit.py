@@ -4,7 +4,7 @@ from statistics import fmean, linear_regression, median
 
 from router.config.base import ConfigError
 from router.lab.bench.run_file import Run
-from router.lab.engine import EngineSpec
+from router.lab.engine.scheduler import EngineSpec
 
 _MIN_REQUESTS = 20
 _MIN_SPREAD_TOKENS = 200

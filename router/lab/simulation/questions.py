@@ -14,7 +14,7 @@ from router.config.settings import Settings
 from router.lab.simulation.arrivals import Arrival, Scope, arrivals_of
 from router.lab.simulation.capacity import Slo, capacity, rate_of, replicas_needed, summarise
 from router.lab.simulation.world import POLICIES, Setup, World
-from router.lab.workloads import Planned
+from router.lab.workloads.generators import Planned
 from router.routing.dispatch import QueueLimits
 from router.routing.policies import PolicyName, Tuning
 

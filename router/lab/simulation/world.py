@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, cast, get_args
 
-from router.lab.engine import Engine, EngineSpec, Request, Step
+from router.lab.engine.scheduler import Engine, EngineSpec, Request, Step
 from router.lab.simulation import baselines
 from router.lab.simulation.arrivals import Arrival
 from router.routing.dispatch import Dispatcher, QueueLimits
-from router.routing.pace import EngineReport, Pace, set_shares
+from router.routing.engine_stats import EngineReport, EngineStats, set_effective_weights
 from router.routing.placement import Lease, Placer
 from router.routing.policies import PolicyName, Tuning
-from router.routing.queue import Job, Pool, Refusal, Share
+from router.routing.queue import Flow, Job, Pool, Refusal
 from router.routing.replica import Replica
 
 POLICIES = (*get_args(PolicyName), *baselines.PEER_RULES, baselines.POOLED)
@@ -38,7 +38,7 @@ class Setup:
 
 
 @dataclass(slots=True, eq=False)
-class Fate:
+class Outcome:
     """What became of one request. Times count from its arrival."""
 
     arrival: Arrival
@@ -69,7 +69,7 @@ class _Router:
         self.pool = Pool([Replica(name, size * setup.engine.caching) for name in world.gpus])
         for replica in self.pool.replicas:
             replica.block_tokens = grain
-        self.paces = [Pace(replica) for replica in self.pool.replicas]
+        self.engines = [EngineStats(replica) for replica in self.pool.replicas]
         self.placer.set_members(self.pool.replicas)
         self.dispatcher = Dispatcher(self.placer, limits)
         if setup.routers > 1 and setup.hint_delay_s is not None:
@@ -138,11 +138,11 @@ class _Gpu:
             return
         now, self._step = self._world.now, None
         for request in step.prefilled:
-            fate = request.owner
-            fate.first_token_s, fate.cached = now - fate.at, request.cached
-            fate.lease.prefilled()
+            outcome = request.owner
+            outcome.first_token_s, outcome.cached = now - outcome.at, request.cached
+            outcome.lease.prefilled()
             self._prefill_tokens += request.prompt_tokens - request.cached
-            self._prefill_seconds += now - fate.admitted_at
+            self._prefill_seconds += now - outcome.admitted_at
             self._prefills += 1
         for request in self.engine.end_step(step.repeats):
             request.owner.total_s = now - request.owner.at
@@ -153,7 +153,9 @@ class _Gpu:
 
 
 class World:
-    def __init__(self, setup: Setup, on_end: Callable[[Fate], bool] = lambda fate: True) -> None:
+    def __init__(
+        self, setup: Setup, on_end: Callable[[Outcome], bool] = lambda outcome: True
+    ) -> None:
         """`on_end` hears of each request that ends, and returns False to stop the run."""
         self.setup, self._on_end = setup, on_end
         self.now = 0.0
@@ -179,14 +181,14 @@ class World:
     def after(self, delay: float, action: Callable[..., None], *arguments: Any) -> None:
         self.at(self.now + delay, action, *arguments)
 
-    def ended(self, fate: Fate) -> None:
-        self._unfinished = self._unfinished - 1 if self._on_end(fate) else -1
+    def ended(self, outcome: Outcome) -> None:
+        self._unfinished = self._unfinished - 1 if self._on_end(outcome) else -1
 
-    def run(self, arrivals: list[Arrival], times: Iterable[float] = ()) -> list[Fate]:
+    def run(self, arrivals: list[Arrival], times: Iterable[float] = ()) -> list[Outcome]:
         """`times`, if given, replace the arrivals' own."""
-        fates = list(map(Fate, arrivals, times or (arrival.at for arrival in arrivals)))
-        self._unfinished = len(fates)
-        deal, coming = random.Random(self.setup.seed), iter(fates)
+        outcomes = list(map(Outcome, arrivals, times or (arrival.at for arrival in arrivals)))
+        self._unfinished = len(outcomes)
+        deal, coming = random.Random(self.setup.seed), iter(outcomes)
         due = next(coming, None)
         scrape_at = tick_at = 0.0
         events = self._events
@@ -209,7 +211,7 @@ class World:
                 action(*arguments)
             else:
                 self.now = next_at
-        return fates
+        return outcomes
 
     def _note_room(self) -> None:
         self._has_room = True
@@ -218,22 +220,22 @@ class World:
         if self.setup.policy not in get_args(PolicyName):
             return
         for router in self.routers:
-            for pace, gpu in zip(router.paces, self.gpus.values(), strict=True):
-                pace.observe(gpu.report(), pace.booked())
-            set_shares(router.paces, self.now, 0)
+            for engine, gpu in zip(router.engines, self.gpus.values(), strict=True):
+                engine.observe(gpu.report(), engine.booked())
+            set_effective_weights(router.engines, self.now, 0)
 
-    def _arrive(self, fate: Fate, router: _Router) -> None:
-        job = Job(fate.arrival.prompt, router.pool, Share(fate.arrival.tenant))
+    def _arrive(self, outcome: Outcome, router: _Router) -> None:
+        job = Job(outcome.arrival.prompt, router.pool, Flow(outcome.arrival.tenant))
         if lease := router.dispatcher.submit(job, self.now):
-            self._send(fate, lease)
+            self._send(outcome, lease)
         else:
-            job.deliver = lambda outcome: self._send(fate, outcome)
+            job.deliver = lambda answer: self._send(outcome, answer)
             router.dispatcher.wait(job, self.now)
 
-    def _send(self, fate: Fate, outcome: Lease | Refusal) -> None:
-        if not isinstance(outcome, Lease):
-            self.ended(fate)
+    def _send(self, outcome: Outcome, answer: Lease | Refusal) -> None:
+        if not isinstance(answer, Lease):
+            self.ended(outcome)
             return
-        fate.lease, arrival = outcome, fate.arrival
-        request = Request(arrival.blocks, arrival.prompt.tokens, arrival.output_tokens, fate)
-        self.after(self.setup.engine.overhead_s, self.gpus[outcome.replica.name].add, request)
+        outcome.lease, arrival = answer, outcome.arrival
+        request = Request(arrival.blocks, arrival.prompt.tokens, arrival.output_tokens, outcome)
+        self.after(self.setup.engine.overhead_s, self.gpus[answer.replica.name].add, request)

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.common import SECRET, config_flags, measure, scratch, simulated, tenants
+from loadtests.benchmarks.common import SECRET, config_flags, measure, scratch, simulated, tenants
 from router.lab import processes
-from router.lab.bench.shots import shots_of
-from router.lab.client import Result
+from router.lab.bench.client import Result
+from router.lab.bench.schedule import schedule_of
 from router.lab.display import number, print_table
-from router.lab.engine import EngineSpec
-from router.lab.sim_replica import MODEL
+from router.lab.engine.replica import MODEL
+from router.lab.engine.scheduler import EngineSpec
 from router.lab.statistics import percentiles_ms
-from router.lab.workloads import Part, Planned, Size, plan
+from router.lab.workloads.generators import Part, Planned, Size, plan
 
 REPLICAS = 8
 SPEC = EngineSpec(cache_tokens=100_000, step_s=0.015, prefill_tokens_per_s=12_000)
@@ -59,9 +59,9 @@ def replicas() -> None:
                     stack.enter_context(processes.sim_replicas(folder, [ports[victim]], SPEC))
 
             async def run(planned: list[Planned]) -> list[Result]:
-                shots = shots_of(planned, MODEL)
+                schedule = schedule_of(planned, MODEL)
                 return (
-                    await asyncio.gather(measure([router.url], shots), asyncio.to_thread(harm))
+                    await asyncio.gather(measure([router.url], schedule), asyncio.to_thread(harm))
                 )[0]
 
             results = asyncio.run(run(plan("chat", size, 30 * FAULT_S, 30, victim)))
@@ -91,11 +91,11 @@ def flood(rate: float, seconds: float, tenant: str, seed: int) -> list[Planned]:
 
 def serve(folder: Path, urls: list[str], planned: list[Planned]) -> list[Result]:
     flags = config_flags(folder, tenants=tenants("loud", "quiet"), queue={"max_wait_s": 10})
-    shots = shots_of(
+    schedule = schedule_of(
         sorted(planned, key=lambda r: r.at), MODEL, keys={"loud": "loud", "quiet": "quiet"}
     )
     with processes.router(urls, *flags, env=SECRET) as router:
-        return asyncio.run(measure([router.url], shots))
+        return asyncio.run(measure([router.url], schedule))
 
 
 @app.command()

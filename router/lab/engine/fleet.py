@@ -1,4 +1,4 @@
-"""Serves simulated replicas on loopback: `python -m router.lab.sim_fleet FOLDER PORT...`"""
+"""Serves simulated replicas on loopback: `python -m router.lab.engine.fleet FOLDER PORT...`"""
 
 import asyncio
 import signal
@@ -12,8 +12,8 @@ from aiohttp import web
 
 from router.config.settings import ModelSettings
 from router.fleet.tokenizer_files import find_tokenizer
-from router.lab.engine import EngineSpec
-from router.lab.sim_replica import SimReplica
+from router.lab.engine.replica import SimReplica
+from router.lab.engine.scheduler import EngineSpec
 from router.prompt.encoder import Encoder
 
 

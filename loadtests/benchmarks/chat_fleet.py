@@ -10,13 +10,13 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.common import measure
+from loadtests.benchmarks.common import measure
 from router.lab import processes
-from router.lab.bench.shots import shots_of
+from router.lab.bench.client import Result
+from router.lab.bench.schedule import schedule_of
 from router.lab.bench.summary import summarise
-from router.lab.client import Result
 from router.lab.display import number, percent, print_table
-from router.lab.workloads import Part, Planned
+from router.lab.workloads.generators import Part, Planned
 from tests.rig import vllm
 from tests.rig.redis import RedisServer
 
@@ -69,7 +69,7 @@ def main(seed: Annotated[int, typer.Option()] = 1) -> None:
                     for _ in range(count)
                 ]
                 results = asyncio.run(
-                    measure(urls, shots_of(planned, vllm.MODEL, secrets.token_hex(8)))
+                    measure(urls, schedule_of(planned, vllm.MODEL, secrets.token_hex(8)))
                 )
             run = summarise(results)
             reuse = percent(run.token_reuse), percent(ideal_reuse(planned, results))

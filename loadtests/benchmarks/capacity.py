@@ -10,7 +10,7 @@ import typer
 from matplotlib.figure import Figure
 
 from router.lab.display import print_table, progress
-from router.lab.engine import EngineSpec
+from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.baselines import PEER_RULES, POOLED
 from router.lab.simulation.capacity import (
@@ -24,8 +24,8 @@ from router.lab.simulation.capacity import (
 )
 from router.lab.simulation.world import Setup, World
 from router.lab.statistics import geometric_mean
-from router.lab.trace import read_trace
-from router.lab.workloads import WORKLOADS, Size, plan
+from router.lab.workloads.generators import WORKLOADS, Size, plan
+from router.lab.workloads.trace import read_trace
 
 FLEETS = ((8, 230_400), (8, 460_800), (32, 230_400), (32, 460_800))
 

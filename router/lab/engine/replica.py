@@ -12,10 +12,10 @@ from xxhash import xxh3_64_intdigest
 
 from router.gateway.errors import ApiError
 from router.gateway.routes import ROUTES
-from router.lab.engine import EngineSpec, Request
-from router.lab.live_engine import LiveEngine
-from router.lab.replies import REPLIES, ChatReply
-from router.lab.words import ANSWER_WORDS
+from router.lab.engine.live import LiveEngine
+from router.lab.engine.replies import REPLIES, ChatReply
+from router.lab.engine.scheduler import EngineSpec, Request
+from router.lab.workloads.words import ANSWER_WORDS
 from router.prompt.body import Body
 from router.prompt.chain import TOKEN_BYTES, digest, pack
 from router.prompt.encoder import Encoder

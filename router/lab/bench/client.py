@@ -14,7 +14,7 @@ from router.config.base import ConfigError
 
 
 @dataclass(slots=True)
-class Shot:
+class ScheduledRequest:
     at: float
     body: Callable[[], dict[str, Any]]  # made just in time, so a long run need not fit in memory
     tenant: str = ""
@@ -97,34 +97,36 @@ async def first_model(http: aiohttp.ClientSession, url: str, headers: dict[str, 
 async def play(
     http: aiohttp.ClientSession,
     urls: Sequence[str],
-    shots: Sequence[Shot],
+    schedule: Sequence[ScheduledRequest],
     on_result: Callable[[Result], object] = lambda result: None,
 ) -> list[Result]:
-    """Sends each shot at its time, to the URLs in turn. Failures are results too."""
+    """Sends each request at its time, to the URLs in turn. Failures are results too."""
     start = time.monotonic()
     tasks = []
     async with asyncio.TaskGroup() as group:
-        for index, shot in enumerate(shots):
-            body = msgspec.json.encode(streaming(shot.body()))
-            await asyncio.sleep(start + shot.at - time.monotonic())
+        for index, scheduled in enumerate(schedule):
+            body = msgspec.json.encode(streaming(scheduled.body()))
+            await asyncio.sleep(start + scheduled.at - time.monotonic())
             url = urls[index % len(urls)]
             tasks.append(
-                group.create_task(_fire(http, url, shot, body, start + shot.at, on_result))
+                group.create_task(
+                    _send(http, url, scheduled, body, start + scheduled.at, on_result)
+                )
             )
     return [task.result() for task in tasks]
 
 
-async def _fire(
+async def _send(
     http: aiohttp.ClientSession,
     url: str,
-    shot: Shot,
+    scheduled: ScheduledRequest,
     body: bytes,
     due: float,
     on_result: Callable[[Result], object],
 ) -> Result:
-    result = Result(shot.at, shot.tenant)
+    result = Result(scheduled.at, scheduled.tenant)
     reading = StreamReading(result)
-    headers = {"Content-Type": "application/json", **shot.headers}
+    headers = {"Content-Type": "application/json", **scheduled.headers}
     try:
         async with http.post(f"{url}/v1/chat/completions", data=body, headers=headers) as reply:
             if reply.status == 200:
@@ -137,8 +139,10 @@ async def _fire(
     except (msgspec.DecodeError, AttributeError, TypeError, ValueError):
         result.error = "malformed stream"
     reading.end(time.monotonic() - due)
-    if shot.expected is not None:
-        result.correct = not result.error and _plain(shot.expected) in _plain("".join(reading.text))
+    if scheduled.expected is not None:
+        result.correct = not result.error and _plain(scheduled.expected) in _plain(
+            "".join(reading.text)
+        )
     on_result(result)
     return result
 

@@ -11,7 +11,7 @@ import jinja2
 
 from router.config.base import ConfigError
 from router.gateway.routes import ROUTES
-from router.lab.json_lines import read_any_text
+from router.lab.workloads.json_lines import read_any_text
 from router.prompt.body import BadBody, Body
 from router.prompt.conversation import MEDIA_MARK
 from router.prompt.encoder import Encoder, NoTemplate

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import count, groupby, islice
 from typing import Any, Literal, NamedTuple
 
-from router.lab.words import text_of
+from router.lab.workloads.words import text_of
 
 Role = Literal["tools", "system", "user", "assistant"]
 

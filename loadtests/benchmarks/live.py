@@ -8,15 +8,15 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.common import measure, scratch, simulated
-from benchmarks.peers import PEERS, peer
+from loadtests.benchmarks.common import measure, scratch, simulated
+from loadtests.benchmarks.other_routers import PEERS, peer
 from router.lab import processes
-from router.lab.bench.shots import shots_of
+from router.lab.bench.schedule import schedule_of
 from router.lab.bench.summary import summarise
 from router.lab.display import number, percent, print_table
-from router.lab.engine import EngineSpec
-from router.lab.sim_replica import MODEL
-from router.lab.workloads import Size, plan
+from router.lab.engine.replica import MODEL
+from router.lab.engine.scheduler import EngineSpec
+from router.lab.workloads.generators import Size, plan
 from tests.rig import vllm
 from tests.rig.redis import RedisServer
 
@@ -55,10 +55,12 @@ def main(
                 row = [name]
                 for count in (1, 2):
                     # With a fresh salt, no run finds another's prompts cached.
-                    shots = shots_of(planned, vllm.MODEL if real else MODEL, secrets.token_hex(8))
+                    schedule = schedule_of(
+                        planned, vllm.MODEL if real else MODEL, secrets.token_hex(8)
+                    )
                     with contextlib.ExitStack() as stack:
                         urls = start(stack, name, count, replicas, folder)
-                        results = asyncio.run(measure(urls, shots))
+                        results = asyncio.run(measure(urls, schedule))
                     # The first quarter fills the caches.
                     run = summarise(results[len(results) // 4 :])
                     row += [percent(run.token_reuse), number(run.first_token_ms["p90"])]

@@ -14,8 +14,8 @@ import uvloop
 from aiohttp import web
 
 from router.lab import processes
-from router.lab.replies import ChatReply
-from router.lab.sim_fleet import listen
+from router.lab.engine.fleet import listen
+from router.lab.engine.replies import ChatReply
 from tests.rig.vllm import MODEL
 
 _REPLY = ChatReply("chatcmpl-0123456789abcdef", MODEL, 256, wants_usage=True)
@@ -72,7 +72,9 @@ def stream_fields(chunks: int, gap_ms: int) -> dict[str, object]:
 @contextlib.contextmanager
 def stub_replicas(count: int) -> Iterator[list[str]]:
     ports = processes.free_ports(count)
-    with processes.child([sys.executable, "-m", "benchmarks.stub_replica", *ports]) as process:
+    with processes.child(
+        [sys.executable, "-m", "loadtests.benchmarks.stub_replica", *ports]
+    ) as process:
         processes.wait_until_ok(f"{processes.local_url(ports[-1])}/health", process)
         yield [processes.local_url(port) for port in ports]
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from typing import Any
 
-from benchmarks.common import metric, scratch
+from loadtests.benchmarks.common import metric, scratch
 from router.lab import processes
 from router.lab.display import number, percent, print_table
 from tests.rig import vllm

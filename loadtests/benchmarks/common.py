@@ -11,9 +11,10 @@ from typing import Any
 
 import psutil
 
-from router.lab import client, processes
-from router.lab.engine import EngineSpec
-from router.lab.words import write_tokenizer
+from router.lab import processes
+from router.lab.bench import client
+from router.lab.engine.scheduler import EngineSpec
+from router.lab.workloads.words import write_tokenizer
 
 SECRET = {"WARMROUTE_SALT_SECRET": "a secret for benchmarks, and long enough"}
 
@@ -41,9 +42,11 @@ def tenants(*names: str) -> list[dict[str, Any]]:
     return [{"name": name, "api_keys": [name]} for name in names]
 
 
-async def measure(urls: Sequence[str], shots: Sequence[client.Shot]) -> list[client.Result]:
+async def measure(
+    urls: Sequence[str], schedule: Sequence[client.ScheduledRequest]
+) -> list[client.Result]:
     async with client.session(120) as http:
-        return await client.play(http, urls, shots)
+        return await client.play(http, urls, schedule)
 
 
 def metric(router: processes.Running, name: str, label: str = "") -> float:

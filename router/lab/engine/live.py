@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
-from router.lab.engine import Engine, EngineSpec, Request
+from router.lab.engine.scheduler import Engine, EngineSpec, Request
 
 
 @dataclass

@@ -7,14 +7,14 @@ import secrets
 
 import typer
 
-from benchmarks.common import measure, metric, scratch, simulated
+from loadtests.benchmarks.common import measure, metric, scratch, simulated
 from router.lab import processes
-from router.lab.bench.shots import shots_of
+from router.lab.bench.schedule import schedule_of
 from router.lab.bench.summary import summarise
 from router.lab.display import number, percent, print_table
-from router.lab.engine import EngineSpec
-from router.lab.sim_replica import MODEL
-from router.lab.workloads import Size, plan
+from router.lab.engine.replica import MODEL
+from router.lab.engine.scheduler import EngineSpec
+from router.lab.workloads.generators import Size, plan
 from tests.rig.redis import RedisServer
 
 REPLICAS, RATE = 8, 50
@@ -41,7 +41,7 @@ def main(seconds: float = 20, seed: int = 1) -> None:
                     [router.url for router in routers], k=len(planned)
                 )
                 results = asyncio.run(
-                    measure(dealt, shots_of(planned, MODEL, secrets.token_hex(8)))
+                    measure(dealt, schedule_of(planned, MODEL, secrets.token_hex(8)))
                 )
                 heard = metric(routers[0], "hint_lag_seconds_count")
                 prompt = metric(routers[0], "hint_lag_seconds_bucket", 'le="0.05"')

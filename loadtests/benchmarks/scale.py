@@ -10,7 +10,7 @@ from random import Random
 
 import uvloop
 
-from benchmarks.common import megabytes, scratch
+from loadtests.benchmarks.common import megabytes, scratch
 from router.config.settings import Settings
 from router.fleet.fleet import Fleet
 from router.fleet.server import Endpoint
@@ -19,7 +19,7 @@ from router.hints.sharing import Sharing
 from router.lab.display import print_table
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.statistics import percentile
-from router.lab.workloads import Size, chat
+from router.lab.workloads.generators import Size, chat
 from router.prompt.chain import STRIDE
 from router.routing.dispatch import Dispatcher, QueueLimits
 from router.routing.placement import Lease, Placer

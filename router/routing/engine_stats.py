@@ -27,7 +27,7 @@ class EngineReport:
     prefills: float = 0
 
 
-class Pace:
+class EngineStats:
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
         self.joined_at: float | None = None  # set if it joined a fleet that was already serving
@@ -78,22 +78,24 @@ class Pace:
             self.replica.prefill_rate = max(self._rates)
 
 
-def set_shares(paces: list[Pace], now: float, ramp_s: float) -> None:
+def set_effective_weights(engines: list[EngineStats], now: float, ramp_s: float) -> None:
     """Weighs replicas of one model by speed and churn, and a newcomer by its time in service."""
-    rates = [pace.replica.prefill_rate for pace in paces if pace.is_measured]
+    rates = [engine.replica.prefill_rate for engine in engines if engine.is_measured]
     usual = median(rates) if rates else 0
     settled = []
-    for pace in paces:
-        replica = pace.replica
-        share = replica.weight
-        if pace.is_measured and share == 1:
+    for engine in engines:
+        replica = engine.replica
+        weight = replica.weight
+        if engine.is_measured and weight == 1:
             speed = replica.prefill_rate / usual
             if not 1 / _SAME_SPEED < speed < _SAME_SPEED:
-                share = min(4, max(0.25, speed))
-        age_s = math.inf if pace.joined_at is None else now - pace.joined_at
-        replica.share = share * max(_FIRST_SHARE, age_s / ramp_s) if age_s < ramp_s else share
-        if age_s < ramp_s or pace.churn.counter is None:
-            pace.churn.leave_out()
+                weight = min(4, max(0.25, speed))
+        age_s = math.inf if engine.joined_at is None else now - engine.joined_at
+        replica.effective_weight = (
+            weight * max(_FIRST_SHARE, age_s / ramp_s) if age_s < ramp_s else weight
+        )
+        if age_s < ramp_s or engine.churn.counter is None:
+            engine.churn.leave_out()
         else:
-            settled.append(pace.churn)
+            settled.append(engine.churn)
     weigh(settled)

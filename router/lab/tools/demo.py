@@ -8,14 +8,15 @@ import signal
 import tempfile
 from pathlib import Path
 
-from router.lab import client, processes
-from router.lab.bench.shots import shots_of
+from router.lab import processes
+from router.lab.bench import client
+from router.lab.bench.schedule import schedule_of
 from router.lab.bench.summary import Summary, summarise
 from router.lab.display import number, percent, print_table, progress
-from router.lab.engine import EngineSpec
-from router.lab.sim_replica import MODEL
-from router.lab.words import write_tokenizer
-from router.lab.workloads import Size, plan
+from router.lab.engine.replica import MODEL
+from router.lab.engine.scheduler import EngineSpec
+from router.lab.workloads.generators import Size, plan
+from router.lab.workloads.words import write_tokenizer
 
 REPLICAS = 4
 RATE = 24.0
@@ -38,17 +39,17 @@ def run_demo(seconds: float, keep: bool) -> int:
             router = last.enter_context(
                 processes.router(fleet.urls, "--policy", policy, "--decision-headers")
             )
-            summaries[policy] = asyncio.run(_play(router.url, policy, shots_of(planned, MODEL)))
+            summaries[policy] = asyncio.run(_play(router.url, policy, schedule_of(planned, MODEL)))
         _report(summaries)
         if keep:
             _stay_up(router)
     return int(any(summary.failures for summary in summaries.values()))
 
 
-async def _play(url: str, policy: str, shots: list[client.Shot]) -> Summary:
-    with progress(f"{policy:11}", len(shots)) as advance:
+async def _play(url: str, policy: str, schedule: list[client.ScheduledRequest]) -> Summary:
+    with progress(f"{policy:11}", len(schedule)) as advance:
         async with client.session() as http:
-            return summarise(await client.play(http, [url], shots, advance))
+            return summarise(await client.play(http, [url], schedule, advance))
 
 
 def _report(summaries: dict[str, Summary]) -> None:

@@ -14,10 +14,11 @@ import aiohttp
 import typer
 import uvloop
 
-from benchmarks.common import SECRET, config_flags, cpu_seconds, scratch, tenants
-from benchmarks.peers import peer
-from benchmarks.stub_replica import stream_fields, stub_replicas
-from router.lab import client, processes
+from loadtests.benchmarks.common import SECRET, config_flags, cpu_seconds, scratch, tenants
+from loadtests.benchmarks.other_routers import peer
+from loadtests.benchmarks.stub_replica import stream_fields, stub_replicas
+from router.lab import processes
+from router.lab.bench import client
 from router.lab.display import print_table
 from router.lab.statistics import percentile
 from tests.rig.redis import RedisServer

@@ -7,8 +7,8 @@ from typing import Annotated
 import msgspec
 
 from router.config.base import ConfigError
-from router.lab.json_lines import read_json_lines
-from router.lab.workloads import Part, Planned
+from router.lab.workloads.generators import Part, Planned
+from router.lab.workloads.json_lines import read_json_lines
 from router.telemetry.recorder import TRACE_BLOCK_TOKENS as BLOCK
 
 _COARSEST_CLOCK_MS = 5000

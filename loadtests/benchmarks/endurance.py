@@ -15,10 +15,11 @@ import typer
 import uvloop
 from yarl import URL
 
-from benchmarks.common import SECRET, config_flags, megabytes, metric, scratch, tenants
-from benchmarks.overhead import HEADERS, text
-from benchmarks.stub_replica import stream_fields, stub_replicas
-from router.lab import client, processes
+from loadtests.benchmarks.common import SECRET, config_flags, megabytes, metric, scratch, tenants
+from loadtests.benchmarks.overhead import HEADERS, text
+from loadtests.benchmarks.stub_replica import stream_fields, stub_replicas
+from router.lab import processes
+from router.lab.bench import client
 from router.lab.display import print_table
 
 app = typer.Typer()

@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = ["polyaxon>=2,<3", "traceml"]
 # ///
-"""Logs a bench run to Polyaxon: `uv run examples/polyaxon_log.py RUN.json`.
+"""Logs a bench run to Polyaxon: `uv run docs/examples/polyaxon_log.py RUN.json`.
 
 With POLYAXON_IS_OFFLINE=true it needs no server.
 """

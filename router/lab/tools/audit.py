@@ -16,7 +16,7 @@ import aiohttp
 
 from router.fleet.probes import PROBES, read_usage
 from router.lab.statistics import signed_rank_p, upper_bound_95
-from router.lab.words import text_of
+from router.lab.workloads.words import text_of
 
 Verdict = Literal["ISOLATED", "LEAK", "INCONCLUSIVE", "NOT OFFERED", "CLOSED"]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from router.config.base import ConfigError
-from router.lab.client import Shot, bearer
-from router.lab.json_lines import read_json_lines
-from router.lab.workloads import Part, Planned
+from router.lab.bench.client import ScheduledRequest, bearer
+from router.lab.workloads.generators import Part, Planned
+from router.lab.workloads.json_lines import read_json_lines
 from router.prompt.chain import digest
 
 Case = Literal["cold", "warm", "unique", "mixed-tenant"]
@@ -48,9 +48,9 @@ def warm_up(count: int) -> list[Planned]:
     return [Planned((Part("user", random.getrandbits(60), 256),), 8) for _ in range(count)]
 
 
-def shots_of(
+def schedule_of(
     planned: Sequence[Planned], model: str, salt: str = "", keys: Mapping[str, str] | None = None
-) -> list[Shot]:
+) -> list[ScheduledRequest]:
     """Each tenant gets a salt of its own under `salt`, and its key from `keys`."""
 
     def body(request: Planned) -> dict[str, Any]:
@@ -58,15 +58,16 @@ def shots_of(
         return {"model": model, **request.body(), **salted}
 
     return [
-        Shot(r.at, partial(body, r), r.tenant, bearer((keys or {}).get(r.tenant))) for r in planned
+        ScheduledRequest(r.at, partial(body, r), r.tenant, bearer((keys or {}).get(r.tenant)))
+        for r in planned
     ]
 
 
-def own_shots(
+def own_schedule(
     path: Path, rate: float, seed: int, model: str, salt: str, keys: Sequence[str]
-) -> list[Shot]:
+) -> list[ScheduledRequest]:
     """From lines of {"request": a chat request, "expected": words that its answer must hold}."""
-    arrivals, at, shots = random.Random(seed), 0.0, []
+    arrivals, at, schedule = random.Random(seed), 0.0, []
     for where, record in read_json_lines(path):
         request, expected = record.get("request"), record.get("expected")
         if not isinstance(request, dict) or not isinstance(request.get("messages"), list):
@@ -82,8 +83,12 @@ def own_shots(
             body["cache_salt"] = f"{salt}{request.get('cache_salt') or ''}"[:128]
         at += arrivals.expovariate(rate)
         headers = bearer(keys[0] if keys else None)
-        shots.append(Shot(at, body.copy, "", headers, None if expected is None else str(expected)))
-    return shots
+        schedule.append(
+            ScheduledRequest(
+                at, body.copy, "", headers, None if expected is None else str(expected)
+            )
+        )
+    return schedule
 
 
 def _opening(parts: tuple[Part, ...]) -> tuple[Part, ...]:

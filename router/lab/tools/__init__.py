@@ -1,0 +1,1 @@
+"""The `audit`, `demo` and `explain` commands."""

@@ -1,0 +1,1 @@
+"""Traffic to measure with: seeded generators, recorded traces, and text for both."""
