@@ -22,6 +22,7 @@ class EngineSpec:
     prefill_tokens_per_s: float = 25_000.0
     kv_read_s_per_token: float = 5e-8
     batch_tokens: int = 8192
+    max_num_seqs: int = 1024
     overhead_s: float = 0.0  # outside the engine: HTTP, templating and tokenizing
     caching: bool = True
 
@@ -158,7 +159,7 @@ class Engine:
         return self.cache.match(blocks)
 
     def _admit(self, step: Step) -> Request | None:
-        if not self.waiting:
+        if not self.waiting or self.running >= self.spec.max_num_seqs:
             return None
         request, cache, size = self.waiting[0], self.cache, self.spec.block_tokens
         own = request.blocks[: request.prompt_tokens // size] if self.spec.caching else ()
