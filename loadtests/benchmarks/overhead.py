@@ -7,8 +7,11 @@ import os
 import random
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
+from typing import Annotated
 
 import aiohttp
 import typer
@@ -25,6 +28,8 @@ from tests.rig.redis import RedisServer
 from tests.rig.vllm import MODEL
 
 SMG = "SMG cache_aware"
+OURS, FULL = "warmroute", "with tenants and Redis"
+BASELINES = {OURS: "baseline", FULL: "baseline with tenants and Redis"}
 AT_ONCE, CHUNKS = 8, 250
 REQUESTS = {1: 1200, 32: 500, 256: 100}  # in a round, by kilobytes
 WORDS = " ".join(topics.values()).split()  # English prose and code, from Python's own help
@@ -76,23 +81,25 @@ async def compare(routers: dict[str, processes.Running], replica: str, rounds: i
     cpu: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     latency: dict[str, list[float]] = defaultdict(list)
     async with client.session() as http:
-        # Routers take turns within each round, so that the machine's noise falls on all alike.
+        # Routers take turns in a random order, so that the machine's noise falls on all alike.
         for _ in range(rounds + 1):
             cases = {f"{kb} KB": (bodies(kb, n), n, AT_ONCE) for kb, n in REQUESTS.items()}
             cases["32 KB, all new"] = (bodies(32, 150, seen=0), 150, AT_ONCE)
             cases["Streamed chunk"] = (streams(CHUNKS, 32), 32 * CHUNKS, 32)
             for case, (queue, units, at_once) in cases.items():
-                for name, router in routers.items():
+                for name, router in random.sample(list(routers.items()), len(routers)):
                     before = cpu_seconds(router.process.pid)
                     await send(http, router.url, queue, at_once)
                     cpu[case][name].append(1e6 * (cpu_seconds(router.process.pid) - before) / units)
             for name, url in {"direct": replica, **{n: r.url for n, r in routers.items()}}.items():
                 latency[name] += (await send(http, url, bodies(32, 160), 1))[10:]
 
+    def ratio(costs: dict[str, list[float]], name: str, other: str) -> str:
+        ratios = [ours / theirs for ours, theirs in zip(costs[name], costs[other], strict=True)][1:]
+        return f"{median(ratios):.2f}x; {min(ratios):.2f}-{max(ratios):.2f}"
+
     def cell(costs: dict[str, list[float]], name: str) -> str:
-        ratios = [ours / theirs for ours, theirs in zip(costs[name], costs[SMG], strict=True)][1:]
-        spread = f" ({median(ratios):.2f}x; {min(ratios):.2f}-{max(ratios):.2f})" * (name != SMG)
-        return f"{median(costs[name][1:]):,.0f}{spread}"
+        return f"{median(costs[name][1:]):,.0f}" + f" ({ratio(costs, name, SMG)})" * (name != SMG)
 
     def added(name: str, percent: int) -> str:
         through, direct = (percentile(latency[key], percent) or 0 for key in (name, "direct"))
@@ -103,25 +110,61 @@ async def compare(routers: dict[str, processes.Running], replica: str, rounds: i
     ]
     rows += [[f"Added at 32 KB, p{p}", *(added(name, p) for name in routers)] for p in (50, 99)]
     print_table(["Microseconds", *routers], rows)
+    if BASELINES[OURS] in routers:
+        rows = [
+            [f"CPU, {case}", *(ratio(costs, *pair) for pair in BASELINES.items())]
+            for case, costs in cpu.items()
+        ]
+        print_table(["Against the baseline", *BASELINES], rows)
 
 
-def main(rounds: int = 15) -> None:
+@contextlib.contextmanager
+def router_of(
+    checkout: Path, replicas: Sequence[str], *flags: object
+) -> Iterator[processes.Running]:
+    """The router of another checkout, run by that checkout's own environment."""
+    port, admin_port = processes.free_ports(2)
+    command = [
+        *(checkout / ".venv/bin/python", "-P", "-m", "router", "serve"),
+        *("--port", port, "--admin-port", admin_port),
+        *(part for url in replicas for part in ("--replica", url)),
+        *flags,
+    ]
+    with processes.child(command, SECRET) as process:
+        processes.wait_until_ok(f"{processes.local_url(admin_port)}/readyz", process)
+        yield processes.Running(process, [processes.local_url(port)])
+
+
+def main(
+    rounds: int = 15,
+    baseline: Annotated[
+        Path | None, typer.Option(help="Another checkout, with its .venv, to run alongside.")
+    ] = None,
+) -> None:
+    if baseline and not (baseline / ".venv/bin/python").exists():
+        raise typer.BadParameter(f"{baseline} has no .venv; run `uv sync` there")
     # Routers get a core to themselves, as in a pod. Children inherit it.
     *others, own = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others)
     with scratch() as folder, stub_replicas(4) as replicas, contextlib.ExitStack() as stack:
         quiet = ("--log-level", "warning")
-        full = config_flags(
-            folder, tenants=tenants("acme"), redis=stack.enter_context(RedisServer(folder)).url
-        )
-        os.sched_setaffinity(0, [own])
-        routers = {
-            SMG: stack.enter_context(peer(SMG, replicas)),
-            "warmroute": stack.enter_context(processes.router(replicas, *quiet)),
-            "with tenants and Redis": stack.enter_context(
-                processes.router(replicas, *quiet, *full, env=SECRET)
-            ),
+
+        def full(name: str) -> list[str]:
+            # Each router has a Redis of its own, or the two would exchange hints.
+            (folder / name).mkdir()
+            redis = stack.enter_context(RedisServer(folder / name))
+            return [*quiet, *config_flags(folder, tenants=tenants("acme"), redis=redis.url)]
+
+        starts = {
+            SMG: peer(SMG, replicas),
+            OURS: processes.router(replicas, *quiet),
+            FULL: processes.router(replicas, *full("ours"), env=SECRET),
         }
+        if baseline:
+            starts[BASELINES[OURS]] = router_of(baseline, replicas, *quiet)
+            starts[BASELINES[FULL]] = router_of(baseline, replicas, *full("baseline"))
+        os.sched_setaffinity(0, [own])
+        routers = {name: stack.enter_context(start) for name, start in starts.items()}
         os.sched_setaffinity(0, others)
         uvloop.run(compare(routers, replicas[0], rounds))
 
