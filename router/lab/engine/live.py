@@ -76,6 +76,7 @@ class LiveEngine:
             "kv_cache_usage_perc": engine.cache.in_use / engine.cache.capacity,
             **dict.fromkeys(_COUNTERS, 0.0),
             **self._counters,
+            "num_preemptions_total": engine.preemptions,
         }
         return [
             *(f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()),
@@ -102,6 +103,5 @@ _COUNTERS = (
     "prefix_cache_hits_total",
     "prompt_tokens_total",
     "generation_tokens_total",
-    "num_preemptions_total",
     "request_success_total",
 )

@@ -1,10 +1,12 @@
 """A model of a vLLM engine: continuous batching, chunked prefill and a paged prefix cache.
 
 It has no I/O and no clock: a step says how long it takes, and the caller lets that time pass.
-Unlike vLLM it reserves a request's output up front, so it queues where vLLM would preempt.
+As in vLLM, a request starts once its prompt fits and takes more blocks as its answer grows. When
+none is left, the newest running request is preempted: it loses its blocks and waits at the front.
 """
 
 import heapq
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,11 +22,17 @@ class EngineSpec:
     block_tokens: int = 16
     step_s: float = 0.007
     prefill_tokens_per_s: float = 25_000.0
+    # Attention makes a token's prefill take twice as long after this much context. 0 for never.
+    prefill_doubling_tokens: int = 0
     kv_read_s_per_token: float = 5e-8
     batch_tokens: int = 8192
     max_num_seqs: int = 1024
     overhead_s: float = 0.0  # outside the engine: HTTP, templating and tokenizing
     caching: bool = True
+
+
+# What simulations assume. Attention and the other layers cost an 8B model the same at this context.
+DEFAULT_ENGINE = EngineSpec(prefill_doubling_tokens=40_000)
 
 
 @dataclass(slots=True, eq=False)
@@ -34,17 +42,24 @@ class Request:
     output_tokens: int
     owner: Any = None
     cached: int = 0
-    left: int = 0  # prompt tokens still to compute
+    left: int = 0  # tokens still to compute before it decodes
     pinned: int = 0
     private: int = 0  # blocks that it holds and nobody can match yet
     first_step: int = 0
+    generated: int = 0  # output from before it was last preempted
+    preemptions: int = 0
+
+    @property
+    def context(self) -> int:
+        """The tokens that it needs in the cache before it can decode."""
+        return self.prompt_tokens + self.generated
 
 
 @dataclass(slots=True)
 class Step:
     seconds: float
-    admitted: list[Request]
-    prefilled: list[Request]
+    admitted: list[Request]  # for the first time
+    prefilled: list[Request]  # those that get their first token
     repeats: int = 1  # how many times this same step could run before anything changes
 
 
@@ -88,6 +103,12 @@ class BlockCache:
             else:
                 pinned[block] -= 1
 
+    def discard(self, blocks: Sequence[int]) -> None:
+        """Frees blocks that were never computed, so that nothing can match them."""
+        self.free(blocks)
+        for block in blocks:
+            self.idle.pop(block, None)
+
 
 class Engine:
     def __init__(self, spec: EngineSpec) -> None:
@@ -96,9 +117,12 @@ class Engine:
         self.cache = BlockCache(spec.cache_tokens // spec.block_tokens - 1)
         self.waiting: deque[Request] = deque()
         self.prefilling: Request | None = None
-        self.decoding: dict[Request, None] = {}
+        self.decoding: dict[Request, int] = {}  # oldest first, each with the number of this run
         self.steps = 0
+        self.preemptions = 0
+        # Heaps of the step at which a run ends, and at which it needs its next block.
         self._endings: list[tuple[int, int, Request]] = []
+        self._growth: list[tuple[int, int, Request]] = []
         self._order = count()
         self._context_tokens = 0
 
@@ -114,44 +138,39 @@ class Engine:
         self.waiting.append(request)
 
     def abort(self, request: Request) -> None:
-        if request in self.decoding:
-            self._retire(request, self.steps - request.first_step)
-        elif request is self.prefilling:
-            self.prefilling = None
-            self._release(request, 0)
+        if request in self.decoding or request is self.prefilling:
+            self._stop(request)
         elif request in self.waiting:
             self.waiting.remove(request)
 
     def begin_step(self) -> Step:
-        spec = self.spec
+        spec, preemptions = self.spec, self.preemptions
+        self._grow(self.steps)
+        admits = preemptions == self.preemptions  # vLLM starts nothing in a step that preempts
         budget = whole_budget = max(0, spec.batch_tokens - len(self.decoding))
         step = Step(spec.step_s, [], [])
-        while budget and (request := self.prefilling or self._admit(step)):
+        while budget and (request := self.prefilling or (self._admit(step) if admits else None)):
             chunk = min(budget, request.left)
+            step.seconds += self._prefill_s(chunk, after=request.context - request.left)
             request.left -= chunk
             budget -= chunk
             self.prefilling = request if request.left else None
             if not request.left:
-                request.first_step = self.steps
-                self.decoding[request] = None
-                self._context_tokens += request.prompt_tokens
-                ending = self.steps + request.output_tokens
-                heapq.heappush(self._endings, (ending, next(self._order), request))
-                step.prefilled.append(request)
+                self._start_decoding(request, step)
         step.seconds += self._context_tokens * spec.kv_read_s_per_token
-        step.seconds += (whole_budget - budget) / spec.prefill_tokens_per_s
-        if budget == whole_budget and self._endings:
-            step.repeats = max(1, self._endings[0][0] - self.steps)
+        if admits and budget == whole_budget and self._endings:
+            step.repeats = max(1, min(self._endings[0][0] - self.steps, self._steps_with_room()))
         return step
 
     def end_step(self, repeats: int = 1) -> list[Request]:
         """Every decoding request has gained a token per repeat. Returns those that are done."""
         self.steps += repeats
+        self._grow(self.steps - 1)
         finished = []
         while self._endings and self._endings[0][0] <= self.steps:
-            request = heapq.heappop(self._endings)[2]
-            if request in self.decoding:
-                self._retire(request, request.output_tokens)
+            _, run, request = heapq.heappop(self._endings)
+            if self.decoding.get(request) == run:
+                self._stop(request)
                 finished.append(request)
         return finished
 
@@ -162,32 +181,86 @@ class Engine:
         if not self.waiting or self.running >= self.spec.max_num_seqs:
             return None
         request, cache, size = self.waiting[0], self.cache, self.spec.block_tokens
-        own = request.blocks[: request.prompt_tokens // size] if self.spec.caching else ()
-        # The last output token is never fed back, so it takes no room.
-        private = -(-(request.prompt_tokens + request.output_tokens - 1) // size) - len(own)
+        own = request.blocks[: request.context // size] if self.spec.caching else ()
+        private = -(-request.context // size) - len(own)
         if self.running and cache.in_use + private + len(own) > cache.capacity:
             needed = private + sum(block not in cache.pinned for block in own)
             if cache.in_use + needed > cache.capacity:
                 return None
         self.waiting.popleft()
-        # The last prompt token is always recomputed.
-        request.cached = min(self.hit_blocks(own), (request.prompt_tokens - 1) // size) * size
-        request.left = request.prompt_tokens - request.cached
+        # The last token is always recomputed.
+        cached = min(self.hit_blocks(own), (request.context - 1) // size) * size
+        request.left = request.context - cached
         request.pinned, request.private = len(own), private
         cache.take(own, private)
-        step.admitted.append(request)
+        if not request.preemptions:
+            request.cached = cached
+            step.admitted.append(request)
         return request
 
-    def _retire(self, request: Request, output_tokens: int) -> None:
-        del self.decoding[request]
-        self._context_tokens -= request.prompt_tokens
-        self._release(request, output_tokens)
+    def _prefill_s(self, tokens: int, after: int) -> float:
+        doubling = self.spec.prefill_doubling_tokens
+        slowdown = 1 + (after + tokens / 2) / doubling if doubling else 1
+        return tokens * slowdown / self.spec.prefill_tokens_per_s
 
-    def _release(self, request: Request, output_tokens: int) -> None:
+    def _start_decoding(self, request: Request, step: Step) -> None:
+        request.first_step = self.steps
+        self.decoding[request] = run = next(self._order)
+        self._context_tokens += request.context
+        ending = self.steps + request.output_tokens - request.generated
+        heapq.heappush(self._endings, (ending, run, request))
+        self._plan_growth(request, run)
+        if not request.generated:
+            step.prefilled.append(request)
+
+    def _plan_growth(self, request: Request, run: int) -> None:
+        spare = (request.pinned + request.private) * self.spec.block_tokens - request.context
+        # The last output token is never fed back, so it takes no room.
+        if spare < request.output_tokens - request.generated - 1:
+            heapq.heappush(self._growth, (request.first_step + spare + 1, run, request))
+
+    def _grow(self, through_step: int) -> None:
+        """Gives a block to each answer that has outgrown its own, and preempts to find one."""
+        cache, decoding = self.cache, self.decoding
+        while self._growth and self._growth[0][0] <= through_step:
+            _, run, request = heapq.heappop(self._growth)
+            while (
+                decoding.get(request) == run and cache.in_use >= cache.capacity and self.running > 1
+            ):
+                self._preempt(self.prefilling or next(reversed(decoding)))
+            if decoding.get(request) == run:
+                request.private += 1
+                cache.take((), 1)
+                self._plan_growth(request, run)
+
+    def _steps_with_room(self) -> int:
+        """How many steps can pass before an answer may find no block."""
+        if not self._growth or not self.decoding:
+            return sys.maxsize
+        blocks_each = max(0, self.cache.capacity - self.cache.in_use) // len(self.decoding)
+        return self._growth[0][0] - self.steps + blocks_each * self.spec.block_tokens
+
+    def _preempt(self, request: Request) -> None:
+        self._stop(request)
+        request.preemptions += 1
+        self.preemptions += 1
+        self.waiting.appendleft(request)
+
+    def _stop(self, request: Request) -> None:
+        """Takes a request out of the batch. What it has computed stays cached until evicted."""
+        if request is self.prefilling:
+            self.prefilling, computed = None, request.context - request.left
+        else:
+            del self.decoding[request]
+            self._context_tokens -= request.context
+            made = self.steps - request.first_step
+            computed = request.context + max(0, made - 1)
+            request.generated += made
         cache = self.cache
         cache.private -= request.private
         if self.spec.caching:
-            full = (request.prompt_tokens + max(0, output_tokens - 1)) // self.spec.block_tokens
+            full = computed // self.spec.block_tokens
+            cache.discard(request.blocks[full : request.pinned])
             blocks = list(request.blocks[:full])
             # Output that the caller has not named still fills the cache.
             blocks += [-1 - next(self._order) for _ in range(full - len(blocks))]

@@ -11,7 +11,7 @@ _MIN_SPREAD_TOKENS = 200
 
 
 def fit_engine(run: Run) -> EngineSpec:
-    """Reading the KV cache is not told apart: it is part of the step, at the run's own load."""
+    """The costs of context are not told apart: they are folded in, at the run's own sizes."""
     good = [r for r in run.results if not r.error and r.first_token_s and r.prompt_tokens]
     if len(good) < _MIN_REQUESTS or run.summary.token_reuse is None:
         raise ConfigError(
