@@ -11,8 +11,17 @@ from typing import TYPE_CHECKING, Any
 import aiohttp
 from aiohttp import web
 
+from router.admin import fleet_view
+from router.admin.app import admin_app
+from router.admin.gauges import export_gauges
 from router.config.base import ConfigError
 from router.config.settings import Settings
+from router.decision.admission import Admission
+from router.decision.buffers import BodyBuffers
+from router.decision.decider import Decider
+from router.decision.limits import TenantLimits
+from router.decision.offload import Offload
+from router.decision.retries import Retries
 from router.fleet.canary import Canary
 from router.fleet.dns import follow_dns
 from router.fleet.fleet import Fleet
@@ -20,19 +29,14 @@ from router.fleet.kubernetes import ServiceWatch
 from router.fleet.monitor import Monitor
 from router.fleet.server import Endpoint, Server, endpoint_name
 from router.fleet.tokenizer_loader import TokenizerLoader
-from router.gateway import fleet_view
-from router.gateway.admin import admin_app
-from router.gateway.admission import Admission
-from router.gateway.forwarding import Forwarder
-from router.gateway.gauges import export_gauges
-from router.gateway.offload import Offload
-from router.gateway.proxy import Proxy
-from router.gateway.relay import Relay
-from router.gateway.upload import Uploads
-from router.gateway.upstream import IDLE_S, Connections
-from router.gateway.watchdog import Watchdog
 from router.hints.sharing import Sharing
 from router.prompt.encoder import Encoders
+from router.proxy.connections import IDLE_S, Connections
+from router.proxy.forwarding import Forwarder
+from router.proxy.handler import Proxy
+from router.proxy.relay import Relay
+from router.proxy.watchdog import Watchdog
+from router.proxy.wire.downstream import MuteConnections
 from router.routing.dispatch import Dispatcher
 from router.routing.placement import Placer
 from router.telemetry.metrics import Metrics
@@ -64,8 +68,8 @@ class Router:
         self.metrics = Metrics()
         self.reporter = Reporter(self.metrics)
         self.placer = Placer(settings.policy, settings.routing.tuning())
-        self.dispatcher = Dispatcher(self.placer, settings.queue.limits())
         self.fleet = Fleet(settings, self.placer, time.monotonic)
+        self.dispatcher = Dispatcher(self.placer, settings.queue.limits(), self.fleet.candidates)
         encoders = Encoders()
         self.tokenizers = TokenizerLoader(settings, self.fleet, encoders)
         self.sharing = Sharing(settings, self.fleet, self.metrics) if settings.redis else None
@@ -73,35 +77,46 @@ class Router:
             ServiceWatch(service, settings.kubernetes, env, self.fleet)
             for service in settings.kubernetes.services
         ]
-        self.connections = Connections(settings.timeouts.connect_s)
-        self.relay = relay = Relay(settings.decision_headers, self._key.encode())
-        self.forwarder = Forwarder(
-            self.fleet, self.dispatcher, self.connections, relay, self.metrics, settings.retries
-        )
-        self.proxy = Proxy(
+        self.decider = Decider(
             fleet=self.fleet,
             tenants=tenants,
-            uploads=Uploads(settings.limits, settings.timeouts.upload_s),
+            limits=TenantLimits(),
+            buffers=BodyBuffers(settings.limits),
             offload=Offload(encoders, settings.routing.window_tokens),
-            admission=Admission(self.dispatcher),
-            forwarder=self.forwarder,
-            relay=relay,
+            admission=Admission(self.fleet, self.dispatcher),
             reporter=self.reporter,
+        )
+        self.retries = Retries(self.fleet, self.dispatcher, self.metrics, settings.retries)
+
+        self._is_draining = False
+        self.connections = Connections(settings.timeouts.connect_s)
+        relay = Relay(settings.decision_headers, self._key.encode(), self.is_draining)
+        self.forwarder = Forwarder(self.retries, self.connections, relay)
+        self.proxy = Proxy(
+            decider=self.decider,
+            forwarder=self.forwarder,
+            reporter=self.reporter,
+            mute_connections=MuteConnections(settings.timeouts.upload_s),
+            is_draining=self.is_draining,
             router_key=self._key.encode(),
+            upload_timeout_s=settings.timeouts.upload_s,
             tracing=_tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None,
             recorder=TraceRecorder(settings.record_trace) if settings.record_trace else None,
         )
-        export_gauges(self.metrics, self.proxy, self.watches, self.sharing)
+        export_gauges(self.metrics, self.decider, self.watches, self.sharing)
         self._tasks: set[asyncio.Task[None]] = set()
         self._patient_until = math.inf
         self.fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.port = self.admin_port = 0
 
+    def is_draining(self) -> bool:
+        return self._is_draining
+
     def why_unready(self) -> str:
-        if self.relay.draining:
+        if self._is_draining:
             return "shutting down"
         servers = self.fleet.servers.values()
-        live = [server for server in servers if server.state in ("up", "ejected")]
+        live = [server for server in servers if server.is_live]
         if not live:
             return "no replica is up"
         must_prove = self.tenants and not self.settings.canary.trust_routes
@@ -148,7 +163,7 @@ class Router:
             self.port = await self._listen(stack, api_runner, settings.port)
             self._api_runner = api_runner
             self._start_background_work(http)
-            self._spawn(self.proxy.uploads.drop_mute_connections(api))
+            self._spawn(self.proxy.mute_connections.run(api))
             log.info(
                 "serving on %s:%d, admin on port %d", settings.host, self.port, self.admin_port
             )
@@ -161,16 +176,16 @@ class Router:
 
     async def drain(self) -> None:
         """Goes unready, keeps accepting for the delay, then lets requests finish."""
-        self.relay.draining = True
+        self._is_draining = True
         await asyncio.sleep(self._delay_s)
         for site in self._api_runner.sites:
             await site.stop()
         deadline = time.monotonic() + self.settings.shutdown.deadline_s
-        while self.proxy.in_flight.total() and time.monotonic() < deadline:
+        while self.decider.limits.in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         self.dispatcher.refuse_all("shutting_down")
-        for exchange in self.forwarder.exchanges:
-            exchange.abort("shutdown")
+        for attempt in self.forwarder.attempts:
+            attempt.abort("shutdown")
         if self.sharing:
             await self.sharing.flush()
 
@@ -196,7 +211,7 @@ class Router:
         def watch(server: Server) -> None:
             self._spawn(Monitor(server, fleet, http, settings.health).run())
             if self.tenants:
-                self._spawn(Canary(server, fleet, http, settings.canary.trust_routes).run())
+                self._spawn(Canary(server, http, settings.canary.trust_routes).run())
 
         fleet.on_join = watch
         listed = [
@@ -206,8 +221,8 @@ class Router:
         fleet.set_endpoints("replicas", listed)
         for url in settings.dns:
             self._spawn(follow_dns(url, fleet))
-        watchdog = Watchdog(settings, fleet, self.forwarder.exchanges, self.connections)
-        for part in (self.tokenizers, watchdog, self.sharing, self.tenants, *self.watches):
+        watchdog = Watchdog(settings, fleet, self.forwarder.attempts, self.connections)
+        for part in (fleet, self.tokenizers, watchdog, self.sharing, self.tenants, *self.watches):
             if part:
                 self._spawn(part.run())
 
@@ -230,7 +245,7 @@ class Router:
                 task.cancel()
             await asyncio.wait(self._tasks, timeout=0.5)
         self.connections.close_idle(math.inf)
-        await self.proxy.offload.close()
+        await self.decider.offload.close()
         if self.proxy.recorder:
             self.proxy.recorder.close()
         if self.proxy.tracing:

@@ -17,11 +17,11 @@ with (
     if __name__ == "__main__"
     else contextlib.nullcontext()
 ):
+    from router.api.errors import ApiError
+    from router.api.routes import ROUTES
+    from router.api.usage import read_usage
+    from router.decision.parsing import UnknownModel, parse_body
     from router.fleet.metrics_page import parse_metrics
-    from router.fleet.probes import read_usage
-    from router.gateway.errors import ApiError
-    from router.gateway.intake import Order, UnknownModel, take_in
-    from router.gateway.routes import ROUTES
     from router.hints.format import Batch, Hint, Saved, encode, read_batch, read_saved
     from router.hints.peers import Peers
     from router.prompt.encoder import Encoders
@@ -39,15 +39,15 @@ def body(data):
     caller = Caller("a", CacheSpace(b"secret", "organisation", "a", 0, "", frozenset()))
     for path in ("/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/completions"):
         try:
-            order = Order(ROUTES[path], caller, {"m": Model("m", "m")})
-            intake = take_in(data, order, Fingerprinter(Encoders(), 1024), unlimited)
+            context = (ROUTES[path], caller, {"m": Model("m", "m")})
+            parsed = parse_body(data, *context, Fingerprinter(Encoders(), 1024), unlimited)
         except (ApiError, UnknownModel):
             return False
         try:
-            sent = json.loads(intake.body + b'"request_id":1}' * intake.needs_id)
+            sent = json.loads(parsed.body + b'"request_id":1}' * parsed.needs_id)
         except (UnicodeDecodeError, RecursionError):
             return False  # in a field that we do not read; the replica refuses it the same way
-        assert sent["cache_salt"].encode() == intake.salt
+        assert sent["cache_salt"].encode() == parsed.salt
     return True
 
 

@@ -39,8 +39,8 @@ def view_of(replicas: int, settings: Settings) -> tuple[Fleet, Sharing]:
         "", [Endpoint(name, "http://127.0.0.1:1", cache_tokens=CACHE_TOKENS) for name in names]
     )
     for server in fleet.servers.values():
-        server.health, server.models = "up", {"m": {}}
-    fleet.refresh()
+        server.note_models({"m": {}}, hidden=False)
+        server.note_up(0, joins_busy_fleet=False)
     return fleet, Sharing(settings, fleet, Metrics())
 
 
@@ -50,14 +50,14 @@ async def measure(replicas: int, redis: RedisServer) -> list[str]:
     next(workload)
     before = megabytes(os.getpid())
     fleet, sharing = view_of(replicas, settings)
-    dispatcher, pool = Dispatcher(fleet.placer, QueueLimits(max_requests=0)), fleet.pool("m")
+    dispatcher = Dispatcher(fleet.placer, QueueLimits(max_requests=0), fleet.candidates)
     task = asyncio.create_task(sharing.run())
     in_flight: list[Lease] = []
 
     async def route(count: int) -> list[float]:
         seconds = []
         for index, request in enumerate(islice(workload, count)):
-            job = Job(arrivals_of([request], STRIDE)[0].prompt, pool)
+            job = Job(arrivals_of([request], STRIDE)[0].prompt)
             began = time.perf_counter()
             lease = dispatcher.submit(job, 0)
             seconds.append(time.perf_counter() - began)
@@ -70,7 +70,7 @@ async def measure(replicas: int, redis: RedisServer) -> list[str]:
                 await asyncio.sleep(0.001)
         return seconds
 
-    while min(map(fleet.placer.occupancy.tokens_held, pool.replicas)) < 0.98 * CACHE_TOKENS:
+    while min(map(fleet.placer.occupancy.tokens_held, fleet.server_of)) < 0.98 * CACHE_TOKENS:
         await route(1000)
     gc.collect()
     grown = megabytes(os.getpid()) - before

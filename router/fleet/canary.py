@@ -8,8 +8,8 @@ from typing import Any
 
 import aiohttp
 
-from router.fleet.fleet import Fleet
-from router.fleet.probes import GENERATION_PROBES, PROBES, read_usage
+from router.api.usage import read_usage
+from router.fleet.probes import GENERATION_PROBES, PROBES
 from router.fleet.server import Server, Verdict
 
 log = logging.getLogger(__name__)
@@ -27,10 +27,8 @@ class _Undecided(Exception):
 
 
 class Canary:
-    def __init__(
-        self, server: Server, fleet: Fleet, http: aiohttp.ClientSession, trusted: list[str]
-    ) -> None:
-        self._server, self._fleet, self._http = server, fleet, http
+    def __init__(self, server: Server, http: aiohttp.ClientSession, trusted: list[str]) -> None:
+        self._server, self._http = server, http
         self._routes = [route for route in PROBES if route not in trusted]
         self._complained: set[str] = set()
 
@@ -39,18 +37,17 @@ class Canary:
         recheck_at = retry_at = 0.0
         while not server.has_left:
             now = time.monotonic()
-            if server.state in ("up", "ejected") and (now > retry_at or not server.canary_has_run):
+            if server.is_live and (now > retry_at or not server.canary_has_run):
                 settled = ("isolated",) if now > recheck_at else ("isolated", "absent", *_FINDINGS)
                 due = [r for r in self._routes if server.verdicts.get(r) not in settled]
-                verdicts = server.verdicts
-                await asyncio.gather(*(self._settle(route, verdicts) for route in due))
-                server.canary_has_run = server.verdicts is verdicts
+                life = server.life
+                await asyncio.gather(*(self._settle(route, life) for route in due))
+                server.note_canary_ran(life)
                 retry_at = time.monotonic() + _RETRY_S
                 recheck_at = now + _RECHECK_S if now > recheck_at else recheck_at
             await asyncio.sleep(0.1)
 
-    async def _settle(self, route: str, verdicts: dict[str, Verdict]) -> None:
-        """A restart replaces the server's `verdicts`, so a result from before it is dropped."""
+    async def _settle(self, route: str, life: int) -> None:
         name = self._server.name
         try:
             verdict = await self._judge(route)
@@ -59,15 +56,12 @@ class Canary:
                 self._complained.add(route)
                 log.warning("replica %s does not serve tenants on %s yet: %s", name, route, cause)
             return
-        if verdict != verdicts.get(route):
-            verdicts[route] = verdict
-            self._fleet.refresh()
-            if verdict in _FINDINGS:
-                log.error(
-                    "replica %s %s on %s, so that route is closed to tenants there. Upgrade vLLM, "
-                    "or accept the leak by listing the route in canary.trust_routes",
-                    *(name, _FINDINGS[verdict], route),
-                )
+        if self._server.note_verdict(life, route, verdict) and verdict in _FINDINGS:
+            log.error(
+                "replica %s %s on %s, so that route is closed to tenants there. Upgrade vLLM, "
+                "or accept the leak by listing the route in canary.trust_routes",
+                *(name, _FINDINGS[verdict], route),
+            )
 
     async def _judge(self, route: str) -> Verdict:
         status, reply = await self._send(route, "a", [1])
@@ -101,7 +95,7 @@ class Canary:
         server = self._server
         model = next((name for name, card in server.models.items() if not card.get("parent")), None)
         body = {"model": model, **PROBES[route](text), "cache_salt": salt}
-        rank = next(iter(server.ranks))
+        rank = server.replicas[0].rank
         headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}
         try:
             async with (

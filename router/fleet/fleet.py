@@ -1,27 +1,23 @@
-"""The servers that exist, and for each kind of request the replicas that may take it."""
+"""The servers that exist, and the replicas that meet each constraint."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from router.config.settings import Settings
 from router.fleet.server import Endpoint, Server
 from router.prompt.encoder import TokenizerSpec
 from router.prompt.fingerprint import Model
+from router.routing.constraint import Constraint
 from router.routing.engine_stats import EngineStats, set_effective_weights
 from router.routing.placement import Placer
-from router.routing.queue import Pool
 from router.routing.replica import Replica
 
 log = logging.getLogger(__name__)
 
 UNLISTED_MODEL = "unlisted"  # stands for any name, on servers that hide their models
 _MISSED_FOR_S = 600  # how long a model whose servers have left is 503, not 404
-
-
-class Seat(NamedTuple):
-    server: Server
-    rank: int | None
+_TICK_S = 0.25
 
 
 class Fleet:
@@ -30,13 +26,21 @@ class Fleet:
         self._clock = clock
         self.placer = placer
         self.servers: dict[str, Server] = {}
-        self.seats: dict[Replica, Seat] = {}
+        self.server_of: dict[Replica, Server] = {}
         self.models: dict[str, Model] = {}
         self.tokenizers: dict[str, TokenizerSpec] = {}  # by base model
         self.on_join: Callable[[Server], None] = lambda server: None
         self._found: dict[str, list[Endpoint]] = {}
-        self._pools: dict[tuple[str, str], Pool] = {}
+        self._candidates: dict[Constraint, list[Replica]] = {}
         self._departed: dict[str, float] = {}
+
+    async def run(self) -> None:
+        """Ends ejections, and keeps weights in step with measured speeds and gradual starts."""
+        while True:
+            await asyncio.sleep(_TICK_S)
+            for server in self.servers.values():
+                server.readmit_if_due(self._clock())
+            self._reweigh()
 
     def set_endpoints(self, source: str, endpoints: Iterable[Endpoint]) -> None:
         """Replaces what one source of discovery has found."""
@@ -44,53 +48,32 @@ class Fleet:
         wanted = {e.name: e for found in self._found.values() for e in found}
         for name, server in list(self.servers.items()):
             if wanted.get(name) != server.endpoint:
-                server.has_left = True
+                server.note_left()
                 del self.servers[name]
                 self._departed.update(dict.fromkeys(server.models, self._clock()))
                 log.info("replica %s left the fleet", name)
         for name, endpoint in wanted.items():
             if name not in self.servers:
-                self.servers[name] = Server(endpoint, self._settings.health.ejection())
+                self.servers[name] = Server(endpoint, self._settings.health.ejection(), self)
                 self.on_join(self.servers[name])
-        self.refresh()
+        self._refresh()
 
-    def refresh(self) -> None:
-        """Call after any change to a server's state, models or ranks."""
-        known = [server for server in self.servers.values() if server.models or server.hides_models]
-        self.seats = {
-            engine.replica: Seat(server, rank)
-            for server in known
-            for rank, engine in server.ranks.items()
-        }
-        self.placer.set_members(list(self.seats))
-        self.models = {}
-        for server in known:
-            for name, card in server.models.items():
-                base = str(card.get("parent") or name)
-                self.models[name] = Model(name, base, self.tokenizers.get(base))
-            if server.hides_models:
-                self.models[UNLISTED_MODEL] = Model(UNLISTED_MODEL, UNLISTED_MODEL)
-        for (model, route), pool in list(self._pools.items()):
-            pool.replicas = self._usable(model, route)
-            if model not in self.models:
-                del self._pools[model, route]
-        self.reweigh()
+    def set_tokenizer(self, base: str, spec: TokenizerSpec) -> None:
+        self.tokenizers[base] = spec
+        self._refresh()
 
-    def reweigh(self) -> None:
-        by_model: dict[str, list[EngineStats]] = {}
-        for server in self.servers.values():
-            if server.state == "up":
-                model = next(iter(server.models), "")
-                by_model.setdefault(model, []).extend(server.ranks.values())
-        for engines in by_model.values():
-            set_effective_weights(engines, self._clock(), self._settings.routing.slow_start_s)
+    def server_changed(self, server: Server) -> None:
+        self._refresh()
 
-    def pool(self, model: str, checked_route: str = "") -> Pool:
-        """With `checked_route`, only servers that the canary has passed on that route."""
-        pool = self._pools.get((model, checked_route))
-        if pool is None:
-            pool = self._pools[model, checked_route] = Pool(self._usable(model, checked_route))
-        return pool
+    def cache_emptied(self, server: Server) -> None:
+        for replica in server.replicas:
+            self.placer.void(replica)
+
+    def candidates(self, constraint: Constraint) -> list[Replica]:
+        found = self._candidates.get(constraint)
+        if found is None:
+            found = self._candidates[constraint] = self._meeting(constraint)
+        return found
 
     def serving(self, model: str) -> list[Server]:
         """The servers of a model, in any state; all servers for the empty name."""
@@ -102,56 +85,60 @@ class Fleet:
         left_at = self._departed.get(model)
         return not self.models or (left_at is not None and self._clock() < left_at + _MISSED_FOR_S)
 
+    @property
+    def is_busy(self) -> bool:
+        """Only our own requests count: to a router that is starting, every replica is new."""
+        return any(replica.own.requests for replica in self.server_of)
+
     def failed(self, server: Server, cause: str) -> None:
-        if server.outlier.failed(self._clock()):
+        if server.note_failure(self._clock()):
             self.eject(server, cause)
 
     def eject(self, server: Server, cause: str) -> bool:
         """Never takes out more than half of a model's live servers."""
-        peers = [s for s in self.serving(next(iter(server.models), "")) if s.health == "up"]
-        if server.ejected or 2 * (sum(s.ejected for s in peers) + 1) > len(peers):
+        alike = [s for s in self.serving(next(iter(server.models), "")) if s.health == "up"]
+        if server.ejected or 2 * (sum(s.ejected for s in alike) + 1) > len(alike):
             return False
-        seconds = server.outlier.eject(self._clock())
-        server.ejected, server.problem = True, cause
-        log.warning("replica %s is ejected for %.0f s: %s", server.name, seconds, cause)
-        self.refresh()
+        server.eject(cause, self._clock())
         return True
 
-    def readmit(self) -> None:
+    def _refresh(self) -> None:
+        self._candidates.clear()
+        known = [server for server in self.servers.values() if server.models or server.hides_models]
+        self.server_of = {replica: server for server in known for replica in server.replicas}
+        self.placer.set_members(list(self.server_of))
+        self.models = {}
+        for server in known:
+            for name, card in server.models.items():
+                base = str(card.get("parent") or name)
+                self.models[name] = Model(name, base, self.tokenizers.get(base))
+            if server.hides_models:
+                self.models[UNLISTED_MODEL] = Model(UNLISTED_MODEL, UNLISTED_MODEL)
+        self._reweigh()
+
+    def _reweigh(self) -> None:
+        by_model: dict[str, list[EngineStats]] = {}
         for server in self.servers.values():
-            if server.ejected and not server.outlier.is_ejected(self._clock()):
-                server.ejected, server.problem = False, ""
-                self.refresh()
+            if server.state == "up":
+                model = next(iter(server.models), "")
+                by_model.setdefault(model, []).extend(server.engines.values())
+        for engines in by_model.values():
+            set_effective_weights(engines, self._clock(), self._settings.routing.slow_start_s)
 
-    def mark_down(self, server: Server, cause: str, *, frozen: bool = False) -> None:
-        was, server.health, server.problem = server.health, "frozen" if frozen else "down", cause
-        # Whatever answers here next may be another version of vLLM.
-        server.verdicts, server.canary_has_run = {}, False
-        if was in ("up", "unknown"):
-            log.warning("replica %s is down: %s", server.name, cause)
-            self.refresh()
-
-    def mark_up(self, server: Server) -> None:
-        # Only our own requests count: to a router that is starting, every replica is new.
-        if any(replica.own.requests for replica in self.seats):
-            self.start_gradually(server)
-        server.health, server.problem = "up", ""
-        log.info("replica %s is up, serving %s", server.name, ", ".join(server.models))
-        self.refresh()
-
-    def start_gradually(self, server: Server) -> None:
-        for engine in server.ranks.values():
-            engine.joined_at = self._clock()
-
-    def _usable(self, model: str, route: str) -> list[Replica]:
+    def _meeting(self, constraint: Constraint) -> list[Replica]:
+        model, route, rank, holder = constraint
         if route in self._settings.canary.trust_routes:
             route = ""
         able = [
             server
             for server in self.serving(model)
-            if server.state in ("up", "ejected")
-            and (not route or server.verdicts.get(route) == "isolated")
+            if server.is_live and (not route or server.verdicts.get(route) == "isolated")
         ]
         # An ejected server is better than none.
         preferred = [server for server in able if not server.ejected] or able
-        return [replica for server in preferred for replica in server.replicas]
+        return [
+            replica
+            for server in preferred
+            for replica in server.replicas
+            if rank in (None, replica.rank or 0) and holder in ("", replica.name)
+        ]

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from router.routing.engine_stats import EngineReport
+
 MAX_RANKS = 1024
 
 _SERIES = re.compile(
@@ -24,6 +26,15 @@ class EnginePage:
     block_tokens: int | None = None
     caching: bool | None = None
     asleep: bool = False
+
+    def report(self) -> EngineReport:
+        return EngineReport(
+            running=self.values["num_requests_running"],
+            waiting=self.values["num_requests_waiting"],
+            prefill_tokens=self.values["request_prefill_kv_computed_tokens_sum"],
+            prefill_seconds=self.values["request_prefill_time_seconds_sum"],
+            prefills=self.values["request_prefill_time_seconds_count"],
+        )
 
 
 @dataclass

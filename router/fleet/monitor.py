@@ -10,16 +10,14 @@ import aiohttp
 
 from router.config.settings import HealthSettings
 from router.fleet.fleet import Fleet
-from router.fleet.metrics_page import EnginePage, has_restarted, parse_metrics
+from router.fleet.metrics_page import parse_metrics
 from router.fleet.server import Server
-from router.routing.engine_stats import EngineReport
 
 log = logging.getLogger(__name__)
 
 _MODELS_EVERY_S = 5.0
 _SCRAPES_PER_S = 100  # over the whole fleet; a large one is polled less often
 _MAX_PAGE_BYTES = 16 << 20
-_PROGRESS = ("generation_tokens_total", "prompt_tokens_total", "kv_cache_usage_perc")
 
 
 class ProbeFailed(Exception):
@@ -58,7 +56,7 @@ class Monitor:
                 # One slow answer is forgiven: a busy API server gives those.
                 self._timeouts = self._timeouts + 1 if failure.timed_out else 0
                 if self._timeouts != 1:
-                    self._fleet.mark_down(self._server, str(failure), frozen=failure.timed_out)
+                    self._server.note_down(str(failure), frozen=failure.timed_out)
             await self._pause()
 
     async def _watch_metrics(self) -> None:
@@ -77,7 +75,7 @@ class Monitor:
         if server.health != "up":
             await self._scrape()
             await self._list_models()
-            self._fleet.mark_up(server)
+            server.note_up(time.monotonic(), self._fleet.is_busy)
         elif time.monotonic() > self._models_at + _MODELS_EVERY_S:
             await self._list_models()
 
@@ -104,78 +102,23 @@ class Monitor:
         if not models and not hidden:
             raise ProbeFailed("/v1/models lists no model")
         self._models_at = time.monotonic()
-        changed = list(models) != list(server.models) or hidden != server.hides_models
-        server.models, server.hides_models = models, hidden
-        limits = [card.get("max_model_len") for card in models.values()]
-        for replica in server.replicas:
-            replica.max_prompt_tokens = next((n for n in limits if isinstance(n, int)), None)
-        if changed:
-            self._fleet.refresh()
+        server.note_models(models, hidden)
 
     async def _scrape(self) -> None:
         server = self._server
-        booked = {rank: engine.booked() for rank, engine in server.ranks.items()}
+        booked = {rank: engine.booked() for rank, engine in server.engines.items()}
         try:
             page = parse_metrics((await self._get("/metrics")).decode(errors="replace"))
         except ProbeFailed as failure:
             if not self._scrape_failing:
                 log.warning("replica %s is used without its metrics: %s", server.name, failure)
-            self._scrape_failing, server.is_scraped = True, False
-            for stats in server.ranks.values():
-                stats.forget_report()
+            self._scrape_failing = True
+            server.note_no_metrics()
             return
-        self._scrape_failing = False
-        server.is_scraped = any(
-            "generation_tokens_total" in e.values for e in page.engines.values()
-        )
-        shape = self._shape()
-        before, server.page = server.page, page
-        if has_restarted(before, page):
-            self._restarted()
-        if any(page.total(series) != before.total(series) for series in _PROGRESS):
-            server.progress_at = time.monotonic()
-        if page.engines:
-            server.set_ranks(sorted(page.engines))
-        for rank, engine in page.engines.items():
-            self._apply(rank if len(page.engines) > 1 else None, engine, booked)
-        if shape != self._shape():
-            if server.asleep:
-                log.warning("replica %s is asleep and gets no requests", server.name)
-                self._void()  # sleeping discards the cache
-            self._fleet.refresh()
-
-    def _shape(self) -> object:
-        return self._server.asleep, [(r, r.cache_tokens) for r in self._server.replicas]
-
-    def _apply(self, rank: int | None, engine: EnginePage, booked: dict[int | None, int]) -> None:
-        server, values = self._server, engine.values
-        stats = server.ranks[rank]
-        replica = stats.replica
-        replica.incarnation = server.endpoint.uid + server.page.started
-        known_size = server.endpoint.cache_tokens or engine.cache_tokens or replica.cache_tokens
-        replica.cache_tokens = 0 if engine.caching is False else known_size
-        replica.block_tokens = engine.block_tokens or replica.block_tokens
-        report = EngineReport(
-            running=values["num_requests_running"],
-            waiting=values["num_requests_waiting"],
-            prefill_tokens=values["request_prefill_kv_computed_tokens_sum"],
-            prefill_seconds=values["request_prefill_time_seconds_sum"],
-            prefills=values["request_prefill_time_seconds_count"],
-        )
-        stats.observe(report, booked.get(rank, 0))
-
-    def _restarted(self) -> None:
-        server = self._server
-        log.warning("replica %s has restarted; its cache is taken as empty", server.name)
-        server.verdicts, server.canary_has_run = {}, False
-        self._models_at = 0.0
-        self._void()
-        self._fleet.start_gradually(server)
-        self._fleet.refresh()
-
-    def _void(self) -> None:
-        for replica in self._server.replicas:
-            self._fleet.placer.void(replica)
+        self._scrape_failing, life = False, server.life
+        server.note_metrics(page, booked, time.monotonic())
+        if server.life != life:
+            self._models_at = 0.0  # it has restarted, perhaps with other models
 
     async def _get(self, path: str) -> bytes:
         url = self._server.endpoint.url + path

@@ -1,8 +1,7 @@
-"""The smallest valid request on each salted route, and the token counts in any reply."""
+"""The smallest valid request on each salted route."""
 
-import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 Probe = Callable[[str], dict[str, Any]]
 
@@ -32,30 +31,3 @@ PROBES: dict[str, Probe] = {
     **dict.fromkeys(("/score", "/v1/score"), _score),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _rerank),
 }
-
-_COUNT = re.compile(rb'"(\w{5,20}_tokens)": ?(\d{1,12})')
-_USAGE_BYTES = 768
-
-
-class Usage(NamedTuple):
-    prompt: int
-    cached: int | None  # None if the replica does not report it
-    output: int
-
-
-def read_usage(reply_end: bytes) -> Usage | None:
-    """The last usage object in a reply or stream of any API. Inside a JSON string a quote is
-    escaped, so generated text cannot pose as one."""
-    start = reply_end.rfind(b'"usage":')
-    if start < 0:
-        return None
-    counts = dict(reversed(_COUNT.findall(reply_end, start, start + _USAGE_BYTES)))
-    prompt = counts.get(b"prompt_tokens") or counts.get(b"input_tokens")
-    if prompt is None:
-        return None
-    output = int(counts.get(b"completion_tokens") or counts.get(b"output_tokens") or 0)
-    if read := counts.get(b"cache_read_input_tokens"):
-        written = int(counts.get(b"cache_creation_input_tokens", 0))
-        return Usage(int(prompt) + int(read) + written, int(read), output)
-    cached = counts.get(b"cached_tokens")
-    return Usage(int(prompt), None if cached is None else int(cached), output)

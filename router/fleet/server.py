@@ -1,17 +1,27 @@
-"""One vLLM server as the router knows it. It has a replica for each data-parallel rank."""
+"""One vLLM server as the router knows it. It has a replica for each data-parallel rank.
 
+Only the server writes its own state. The monitor, the canary, the fleet and attempts tell it what
+they have seen, through the `note_` methods, and it tells the fleet when that changes which requests
+it can take.
+"""
+
+import logging
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from yarl import URL
 
-from router.fleet.metrics_page import MetricsPage
+from router.fleet.metrics_page import MetricsPage, has_restarted
 from router.routing.engine_stats import EngineStats
 from router.routing.outliers import EjectionRules, Outlier
 from router.routing.replica import Replica
 
+log = logging.getLogger(__name__)
+
 Health = Literal["unknown", "up", "down", "frozen"]
 Verdict = Literal["isolated", "absent", "ignores_salt", "leaks"]
+
+_PROGRESS = ("generation_tokens_total", "prompt_tokens_total", "kv_cache_usage_perc")
 
 
 @dataclass(frozen=True)
@@ -29,8 +39,13 @@ def endpoint_name(url: str) -> str:
     return url.partition("://")[2]
 
 
+class Listener(Protocol):
+    def server_changed(self, server: "Server") -> None: ...
+    def cache_emptied(self, server: "Server") -> None: ...
+
+
 class Server:
-    def __init__(self, endpoint: Endpoint, rules: EjectionRules) -> None:
+    def __init__(self, endpoint: Endpoint, rules: EjectionRules, listener: Listener) -> None:
         self.endpoint = endpoint
         self.name = endpoint.name
         self.url = URL(endpoint.url)
@@ -40,20 +55,22 @@ class Server:
         self.problem = ""
         self.ejected = False
         self.has_left = False
-        self.outlier = Outlier(rules)
         self.progress_at = 0.0  # when it last sent a byte or moved a counter
         self.models: dict[str, dict[str, Any]] = {}  # its /v1/models entries
         self.hides_models = False  # /v1/models wants a key that the router lacks
         self.page = MetricsPage()
         self.is_scraped = False  # the page is current, and has an engine's counters
-        self.verdicts: dict[str, Verdict] = {}  # the canary's, by route
+        self.life = 0  # rises whenever another process may have taken its address
+        self.verdicts: dict[str, Verdict] = {}  # the canary's, by route, in this life
         self.canary_has_run = False
-        self.ranks: dict[int | None, EngineStats] = {}
-        self.set_ranks([0])
+        self.engines: dict[int | None, EngineStats] = {}  # by the number in its metrics
+        self._listener = listener
+        self._outlier = Outlier(rules)
+        self._set_engines([0])
 
     @property
     def replicas(self) -> list[Replica]:
-        return [engine.replica for engine in self.ranks.values()]
+        return [engine.replica for engine in self.engines.values()]
 
     @property
     def asleep(self) -> bool:
@@ -67,13 +84,122 @@ class Server:
             return self.health
         return "asleep" if self.asleep else "ejected" if self.ejected else "up"
 
-    def set_ranks(self, ranks: list[int]) -> None:
-        """A lone engine is addressed without the rank header, whatever its number."""
-        wanted: list[int | None] = [None] if len(ranks) < 2 else list(ranks)
-        self.ranks = {rank: self.ranks.get(rank) or self._new_rank(rank) for rank in wanted}
+    @property
+    def is_live(self) -> bool:
+        """Whether it may be sent requests, if only for want of a better server."""
+        return self.state in ("up", "ejected")
 
-    def _new_rank(self, rank: int | None) -> EngineStats:
-        name = self.name if rank is None else f"{self.name}#{rank}"
-        replica = Replica(name, weight=self.endpoint.weight)
+    def note_left(self) -> None:
+        self.has_left = True
+
+    def note_up(self, now: float, joins_busy_fleet: bool) -> None:
+        if joins_busy_fleet:
+            self._start_gradually(now)
+        self.health, self.problem = "up", ""
+        log.info("replica %s is up, serving %s", self.name, ", ".join(self.models))
+        self._listener.server_changed(self)
+
+    def note_down(self, cause: str, *, frozen: bool = False) -> None:
+        was, self.health, self.problem = self.health, "frozen" if frozen else "down", cause
+        self._begin_life()
+        if was in ("up", "unknown"):
+            log.warning("replica %s is down: %s", self.name, cause)
+            self._listener.server_changed(self)
+
+    def note_models(self, models: dict[str, dict[str, Any]], hidden: bool) -> None:
+        changed = list(models) != list(self.models) or hidden != self.hides_models
+        self.models, self.hides_models = models, hidden
+        limits = [card.get("max_model_len") for card in models.values()]
+        for replica in self.replicas:
+            replica.max_prompt_tokens = next((n for n in limits if isinstance(n, int)), None)
+        if changed:
+            self._listener.server_changed(self)
+
+    def note_metrics(self, page: MetricsPage, booked: dict[int | None, int], now: float) -> None:
+        """`booked` is each engine's booked requests when the page was asked for."""
+        shape = self._shape()
+        before, self.page = self.page, page
+        self.is_scraped = any("generation_tokens_total" in e.values for e in page.engines.values())
+        if has_restarted(before, page):
+            log.warning("replica %s has restarted; its cache is taken as empty", self.name)
+            self._begin_life()
+            self._listener.cache_emptied(self)
+            self._start_gradually(now)
+        if any(page.total(series) != before.total(series) for series in _PROGRESS):
+            self.progress_at = now
+        if page.engines:
+            self._set_engines(sorted(page.engines))
+        for number, shown in page.engines.items():
+            key = number if len(page.engines) > 1 else None
+            replica = self.engines[key].replica
+            replica.incarnation = self.endpoint.uid + page.started
+            size = self.endpoint.cache_tokens or shown.cache_tokens or replica.cache_tokens
+            replica.cache_tokens = 0 if shown.caching is False else size
+            replica.block_tokens = shown.block_tokens or replica.block_tokens
+            self.engines[key].observe(shown.report(), booked.get(key, 0))
+        if shape != self._shape():
+            if self.asleep:
+                log.warning("replica %s is asleep and gets no requests", self.name)
+                self._listener.cache_emptied(self)  # sleeping discards the cache
+            self._listener.server_changed(self)
+
+    def note_no_metrics(self) -> None:
+        self.is_scraped = False
+        for engine in self.engines.values():
+            engine.forget_report()
+
+    def note_verdict(self, life: int, route: str, verdict: Verdict) -> bool:
+        """Says whether it is news. A verdict on an earlier life is dropped."""
+        if life != self.life or self.verdicts.get(route) == verdict:
+            return False
+        self.verdicts[route] = verdict
+        self._listener.server_changed(self)
+        return True
+
+    def note_canary_ran(self, life: int) -> None:
+        self.canary_has_run = life == self.life
+
+    def note_progress(self, now: float) -> None:
+        self.progress_at = now
+
+    def note_success(self, now: float) -> None:
+        self.progress_at = now
+        self._outlier.succeeded(now)
+
+    def note_failure(self, now: float) -> bool:
+        """Says whether it now deserves ejection, which only the fleet can afford or not."""
+        return self._outlier.failed(now)
+
+    def eject(self, cause: str, now: float) -> None:
+        seconds = self._outlier.eject(now)
+        self.ejected, self.problem = True, cause
+        log.warning("replica %s is ejected for %.0f s: %s", self.name, seconds, cause)
+        self._listener.server_changed(self)
+
+    def readmit_if_due(self, now: float) -> None:
+        if self.ejected and not self._outlier.is_ejected(now):
+            self.ejected, self.problem = False, ""
+            self._listener.server_changed(self)
+
+    def _begin_life(self) -> None:
+        """Whatever answers here next may be another version of vLLM, so it must be proved anew."""
+        self.life += 1
+        self.verdicts, self.canary_has_run = {}, False
+
+    def _start_gradually(self, now: float) -> None:
+        for engine in self.engines.values():
+            engine.start_gradually(now)
+
+    def _shape(self) -> object:
+        return self.life, self.asleep, [(r, r.cache_tokens) for r in self.replicas]
+
+    def _set_engines(self, numbers: list[int]) -> None:
+        """A lone engine is addressed without the rank header, whatever its number."""
+        wanted: list[int | None] = [None] if len(numbers) < 2 else list(numbers)
+        self.engines = {n: self.engines.get(n) or self._new_engine(n) for n in wanted}
+
+    def _new_engine(self, number: int | None) -> EngineStats:
+        name = self.name if number is None else f"{self.name}#{number}"
+        replica = Replica(name, weight=self.endpoint.weight, rank=number)
         replica.cache_tokens = self.endpoint.cache_tokens or replica.cache_tokens
         return EngineStats(replica)

@@ -56,8 +56,7 @@ class TokenizerLoader:
             await asyncio.sleep(delay)
             delay = min(2 * delay, _LONGEST_RETRY_S)
         self._tried[base] = True
-        self._fleet.tokenizers[base] = spec
-        self._fleet.refresh()
+        self._fleet.set_tokenizer(base, spec)
         log.info("loaded the tokenizer of %s", base)
 
     def _given(self, base: str) -> ModelSettings:

@@ -60,7 +60,7 @@ class Sharing:
             except* FAILURES as errors:
                 self._set_up(False, errors.exceptions[0])
             self.peers.expire(time.monotonic())
-            self.outbox.forget_except(set(self._fleet.seats))
+            self.outbox.forget_except(set(self._fleet.server_of))
             await asyncio.sleep(_RECONNECT_S)
 
     async def flush(self) -> None:
@@ -124,7 +124,7 @@ class Sharing:
     async def _send(self, redis: Redis, heartbeat: bool) -> EntryId:
         batch = self.outbox.take()
         if heartbeat:
-            replicas = self._fleet.seats
+            replicas = self._fleet.server_of
             batch.heartbeat, batch.schemes = True, self._schemes()
             batch.loads = {r.name: load for r in replicas if (load := r.published).requests}
             cache_bytes = sum(r.cache_tokens for r in replicas) // STRIDE * WIDTH

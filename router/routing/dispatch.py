@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from router.routing.constraint import Candidates
 from router.routing.placement import ANSWER_TOKENS, Lease, Placer
 from router.routing.policies import Choice
-from router.routing.queue import FairQueue, Job, Refusal
+from router.routing.queue import Answer, FairQueue, Job, Refusal
 from router.routing.replica import Replica
 
 # One engine step's budget. A shorter backlog would leave steps half empty.
@@ -23,25 +24,31 @@ class QueueLimits:
 
 
 class Dispatcher:
-    def __init__(self, placer: Placer, limits: QueueLimits) -> None:
+    def __init__(self, placer: Placer, limits: QueueLimits, candidates: Candidates) -> None:
         self.placer = placer
+        self.candidates = candidates
         self.queue = FairQueue()
         self._limits = limits
 
     def submit(self, job: Job, now: float) -> Lease | None:
         """A lease, or None if the job must `wait`."""
         self.placer.advance(now)
-        candidates = job.pool.replicas
+        candidates = self.candidates(job.constraint)
         if self._limits.max_requests and (self.queue or not self._has_room(candidates)):
             return None
         return self.place(job, candidates, now)
 
     def wait(self, job: Job, now: float) -> None:
         """Queues the job. Its `deliver` is called once, perhaps before this returns."""
-        _, held = self.placer.choose(job.prompt, job.pool.replicas)
+        candidates = self.candidates(job.constraint)
+        if not candidates:
+            assert job.deliver
+            job.deliver("no_replica")
+            return
+        _, held = self.placer.choose(job.prompt, candidates)
         job.arrived_at, job.work = now, max(1, job.prompt.tokens - held)
         # Short prefills go first, and a long one is overtaken only for a bounded time.
-        job.due_at = now + _OVERTAKEN_FOR * job.work / job.pool.replicas[0].prefill_rate
+        job.due_at = now + _OVERTAKEN_FOR * job.work / candidates[0].prefill_rate
         self.queue.add(job)
         self.release(now)
         if len(self.queue) > self._limits.max_requests:
@@ -61,12 +68,13 @@ class Dispatcher:
             # Guesses count here, or that replica could be given the whole queue.
             with_room = [r for r in fitting if not r.engine_waiting and r.prefill <= self._room(r)]
             choice, held = self.placer.choose(job.prompt, with_room or fitting)
+        if job.preferred and job.preferred in fitting:
+            choice = Choice(job.preferred, job.preferred_reason)
+            held = self.placer.occupancy.match(job.prompt.chain).held.get(job.preferred, 0)
         if job.is_pinned:
             choice = Choice(choice.replica, "pinned")
-        lease = self.placer.book(job.prompt, choice, held, indexed=job.indexed)
-        if not job.shows_first_token:
-            self.placer.estimate_prefill(lease, now)
-        return lease
+        guess_at = None if job.shows_first_token else now
+        return self.placer.book(job.prompt, choice, held, indexed=job.indexed, guess_at=guess_at)
 
     def release(self, now: float) -> None:
         """Call whenever load may have fallen, and every few milliseconds while jobs wait."""
@@ -83,18 +91,27 @@ class Dispatcher:
             self._refuse(self.queue.oldest(), refusal)
 
     def _release_one(self, now: float) -> bool:
-        for pool, jobs in self.queue.lanes():
-            if not pool.replicas:
-                self._refuse(next(jobs), "no_replica")
-                return True
-            if self._has_room(pool.replicas):
-                job = next(jobs)
-                lease = self.place(job, pool.replicas, now)
-                self.queue.remove(job, lease.prefill + ANSWER_TOKENS)
+        for _, jobs in self.queue.lanes():
+            job = next(jobs)
+            answer: Answer | None
+            try:
+                answer = self._answer(job, now)
+            except Exception as fault:  # noqa: BLE001 - left in the queue, it would fail every pass
+                answer = fault
+            if answer is not None:
+                served = answer.prefill + ANSWER_TOKENS if isinstance(answer, Lease) else 0
+                self.queue.remove(job, served)
                 assert job.deliver
-                job.deliver(lease)
+                job.deliver(answer)
                 return True
         return False
+
+    def _answer(self, job: Job, now: float) -> Answer | None:
+        """None if the job has to wait on."""
+        candidates = self.candidates(job.constraint)
+        if not candidates:
+            return "no_replica"
+        return self.place(job, candidates, now) if self._has_room(candidates) else None
 
     def _has_room(self, replicas: Sequence[Replica]) -> bool:
         return not all(map(self.is_saturated, replicas))

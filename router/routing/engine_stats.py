@@ -41,6 +41,9 @@ class EngineStats:
     def is_measured(self) -> bool:
         return len(self._rates) >= _TRUSTED_SAMPLES
 
+    def start_gradually(self, now: float) -> None:
+        self.joined_at = now
+
     def booked(self) -> int:
         return self.replica.requests - self.replica.other(UNKNOWN_SENDER).requests
 
@@ -51,8 +54,8 @@ class EngineStats:
         waiting = int(report.waiting)
         # Gauges lag the ledger by a step, so only what two reports in a row show is believed.
         foreign, self._unbooked = min(unbooked, self._unbooked), unbooked
-        replica.engine_waiting, self._waiting = min(waiting, self._waiting), waiting
-        replica.is_behind = waiting > 0
+        replica.note_engine_queue(min(waiting, self._waiting), waiting > 0)
+        self._waiting = waiting
         size = report.prefill_tokens / report.prefills if report.prefills else 0
         each = int(size) or _TYPICAL_PROMPT_TOKENS
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)
@@ -61,8 +64,8 @@ class EngineStats:
         self.churn.count(report.prefill_tokens)
 
     def forget_report(self) -> None:
-        self.replica.engine_waiting = self._unbooked = self._waiting = 0
-        self.replica.is_behind = False
+        self._unbooked = self._waiting = 0
+        self.replica.note_engine_queue(0, False)
         self.replica.set_other(UNKNOWN_SENDER, Load())
         self.churn.count(None)
 

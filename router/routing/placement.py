@@ -53,9 +53,7 @@ class Lease:
 
     def prefilled(self) -> None:
         if self.prefill:
-            self.replica.guessed_prefill -= self.prefill * self.is_guessed
-            self._placer.change_load(self.replica, 0, -self.prefill, 0)
-            self.prefill = 0
+            self._placer.unbook(self, 0, 0)
             self._placer.on_room()
 
     def close(self, *, arrived: bool = True, output_tokens: int = 0) -> None:
@@ -93,38 +91,44 @@ class Placer:
         choice = self.policy(prompt, match, candidates)
         return choice, match.held.get(choice.replica, 0)
 
-    def book(self, prompt: Prompt, choice: Choice, held: int, *, indexed: bool = True) -> Lease:
-        """An unindexed prompt takes room in the cache, and no later request can match it."""
-        lease = Lease(self, choice, prompt, held, indexed and bool(prompt.chain))
-        self.change_load(choice.replica, 1, lease.prefill, prompt.tokens + ANSWER_TOKENS)
-        if lease.indexed:
-            self.occupancy.record(choice.replica, prompt.chain, is_request=True)
-            if self.listener:
-                self.listener.recorded(choice.replica, prompt.chain, 0)
-        return lease
+    def book(
+        self, prompt: Prompt, choice: Choice, held: int, *, indexed: bool, guess_at: float | None
+    ) -> Lease:
+        """An unindexed prompt takes room in the cache, and no later request can match it.
 
-    def estimate_prefill(self, lease: Lease, now: float) -> None:
-        """For a reply that shows no first token: its prefill is released by the clock."""
-        replica = lease.replica
-        lease.is_guessed = True
-        replica.guessed_prefill += lease.prefill
-        done_at = now + replica.prefill / replica.prefill_rate
-        heapq.heappush(self._estimates, (done_at, next(self._order), lease))
+        Give `guess_at`, the time now, for a reply that shows no first token. Its prefill is then
+        released when it should have been computed.
+        """
+        replica = choice.replica
+        lease = Lease(self, choice, prompt, held, indexed and bool(prompt.chain))
+        if lease.indexed:
+            self.occupancy.record(replica, prompt.chain, is_request=True)
+            if self.listener:
+                self.listener.recorded(replica, prompt.chain, 0)
+        if guess_at is not None:
+            lease.is_guessed = True
+            done_at = guess_at + (replica.prefill + lease.prefill) / replica.prefill_rate
+            heapq.heappush(self._estimates, (done_at, next(self._order), lease))
+        # Load is booked last, so that a fault above leaves none without a lease to release it.
+        replica.add(1, lease.prefill, prompt.tokens + ANSWER_TOKENS, lease.is_guessed)
+        if self.listener:
+            self.listener.load_changed(replica)
+        return lease
 
     def advance(self, now: float) -> None:
         while self._estimates and (self._estimates[0][0] <= now):
             heapq.heappop(self._estimates)[2].prefilled()
 
-    def change_load(self, replica: Replica, requests: int, prefill: int, tokens: int) -> None:
-        replica.add(requests, prefill, tokens)
+    def unbook(self, lease: Lease, requests: int, tokens: int) -> None:
+        """Releases what is left of the lease's prefill, with these requests and tokens."""
+        lease.replica.add(-requests, -lease.prefill, -tokens, lease.is_guessed)
+        lease.prefill = 0
         if self.listener:
-            self.listener.load_changed(replica)
+            self.listener.load_changed(lease.replica)
 
     def release(self, lease: Lease, arrived: bool, output_tokens: int) -> None:
         replica, prompt = lease.replica, lease.prompt
-        replica.guessed_prefill -= lease.prefill * lease.is_guessed
-        self.change_load(replica, -1, -lease.prefill, -prompt.tokens - ANSWER_TOKENS)
-        lease.prefill = 0
+        self.unbook(lease, 1, prompt.tokens + ANSWER_TOKENS)
         chain = prompt.chain if lease.indexed else b""
         if not arrived:
             if chain:
@@ -132,8 +136,7 @@ class Placer:
                 if self.listener:
                     self.listener.taken_back(replica, chain)
             return
-        if replica.engine_waiting:
-            replica.engine_waiting -= 1
+        replica.note_finished()
         # vLLM frees a request's blocks when it ends, and caches the full ones, output and all.
         named = len(chain) // WIDTH * self.occupancy.stride
         block = replica.block_tokens

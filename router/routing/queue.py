@@ -7,10 +7,13 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from router.prompt.chain import Prompt
+from router.routing.constraint import Constraint
 from router.routing.placement import Lease
+from router.routing.policies import Reason
 from router.routing.replica import Replica
 
 Refusal = Literal["queue_full", "queue_timeout", "no_replica", "shutting_down"]
+Answer = Lease | Refusal | Exception  # the last if placing the job met a fault in the router
 
 # A late request goes ahead of fresh ones on one turn in this many, so that none starves.
 _LATE_TURN = 20
@@ -23,25 +26,18 @@ class Flow(NamedTuple):
     priority: int = 0  # lower goes first
 
 
-class Pool:
-    """The replicas that may take some kind of request now. The fleet keeps the list current."""
-
-    __slots__ = ("replicas",)
-
-    def __init__(self, replicas: list[Replica]) -> None:
-        self.replicas = replicas
-
-
 @dataclass(slots=True, eq=False)
 class Job:
     prompt: Prompt
-    pool: Pool
+    constraint: Constraint = Constraint()  # noqa: RUF009 - immutable
     flow: Flow = field(default_factory=Flow)
     indexed: bool = True
     shows_first_token: bool = True
     is_pinned: bool = False  # it refers to a response that one replica has stored
+    preferred: Replica | None = None  # overrules the policy, for as long as it is a candidate
+    preferred_reason: Reason = "warm"
     # Set for a job that has to wait.
-    deliver: Callable[[Lease | Refusal], None] | None = None
+    deliver: Callable[[Answer], None] | None = None
     arrived_at: float = 0.0
     work: int = 0
     due_at: float = 0.0
@@ -50,7 +46,7 @@ class Job:
 
 @dataclass(slots=True, eq=False)
 class _Lane:
-    """One tenant's jobs for one pool."""
+    """One tenant's jobs for one constraint."""
 
     flow: Flow
     fresh: list[Job] = field(default_factory=list)  # by `due_at`
@@ -72,7 +68,7 @@ class FairQueue:
     already late gives way to those that can still be on time."""
 
     def __init__(self) -> None:
-        self._lanes: dict[tuple[Flow, Pool], _Lane] = {}
+        self._lanes: dict[tuple[Flow, Constraint], _Lane] = {}
         self._jobs: dict[Job, None] = {}  # oldest first
         self._fresh: dict[Job, None] = {}
         self._served: dict[str, float] = {}  # weighted tokens, per tenant
@@ -86,7 +82,7 @@ class FairQueue:
         return next(iter(self._jobs))
 
     def add(self, job: Job) -> None:
-        key = (job.flow, job.pool)
+        key = (job.flow, job.constraint)
         if key not in self._lanes:
             self._lanes[key] = _Lane(job.flow)
             # Time spent idle earns credit for a short burst, and no more.
@@ -98,7 +94,7 @@ class FairQueue:
         job.waiting = True
 
     def remove(self, job: Job, served_tokens: int = 0) -> None:
-        key = (job.flow, job.pool)
+        key = (job.flow, job.constraint)
         lane = self._lanes[key]
         if job in lane.late:
             del lane.late[job]
@@ -119,12 +115,12 @@ class FairQueue:
     def mark_late(self, arrived_before: float) -> None:
         while self._fresh and (job := next(iter(self._fresh))).arrived_at < arrived_before:
             del self._fresh[job]
-            lane = self._lanes[job.flow, job.pool]
+            lane = self._lanes[job.flow, job.constraint]
             lane.fresh.remove(job)
             lane.late[job] = None
 
-    def lanes(self) -> list[tuple[Pool, Iterator[Job]]]:
-        """Each lane's pool and jobs, the most deserving lane first."""
+    def lanes(self) -> list[tuple[Constraint, Iterator[Job]]]:
+        """Each lane's constraint and jobs, the most deserving lane first."""
         keys = sorted(self._lanes, key=lambda key: (key[0].priority, self._served[key[0].tenant]))
         return [(key[1], iter(self._lanes[key])) for key in keys]
 

@@ -30,15 +30,21 @@ class Replica:
         "name",
         "prefill",
         "prefill_rate",
+        "rank",
         "requests",
         "tokens",
         "weight",
     )
 
     def __init__(
-        self, name: str, cache_tokens: int = DEFAULT_CACHE_TOKENS, weight: float = 1.0
+        self,
+        name: str,
+        cache_tokens: int = DEFAULT_CACHE_TOKENS,
+        weight: float = 1.0,
+        rank: int | None = None,
     ) -> None:
         self.name = name
+        self.rank = rank  # its X-data-parallel-rank; None if its server has one engine
         self.incarnation = ""  # changes when the engine restarts; empty if it does not say
         self.cache_tokens = cache_tokens
         self.block_tokens = 16
@@ -59,7 +65,16 @@ class Replica:
     def __repr__(self) -> str:
         return f"Replica({self.name!r})"
 
-    def add(self, requests: int, prefill: int, tokens: int) -> None:
+    def note_finished(self) -> None:
+        """A request has ended, which lets the engine start one that was waiting."""
+        if self.engine_waiting:
+            self.engine_waiting -= 1
+
+    def note_engine_queue(self, waiting: int, had_queue: bool) -> None:
+        self.engine_waiting, self.is_behind = waiting, had_queue
+
+    def add(self, requests: int, prefill: int, tokens: int, is_guessed: bool = False) -> None:
+        self.guessed_prefill += prefill * is_guessed
         self.requests += requests
         self.prefill += prefill
         self.tokens += tokens

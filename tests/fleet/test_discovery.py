@@ -7,6 +7,7 @@ import pytest
 from router.config.settings import ModelSettings
 from router.fleet import dns
 from router.fleet.tokenizer_files import TokenizerMissing, find_tokenizer
+from router.routing.constraint import Constraint
 from tests.rig.stack import CHAT, chat, until
 from tests.rig.vllm import MODEL
 
@@ -34,7 +35,7 @@ async def test_dns_follows_changes_and_keeps_the_fleet_through_an_outage(stack, 
     router = await stack.router([], dns=[f"pool.invalid:{first.port}"])
     async with stack.http.post(router.url + CHAT, json=chat(1, stream=True, max_tokens=3000)):
         addresses.append("127.0.0.2")
-        await until(lambda: len(router.app.fleet.pool("simulated").replicas) == 2)
+        await until(lambda: len(router.app.fleet.candidates(Constraint("simulated"))) == 2)
         # It has joined a busy fleet, so it starts with a tenth of its share.
         assert [r["share"] for r in (await router.admin("/fleet")).json["replicas"]] == [1, 0.1]
     addresses.clear()

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from router.api.usage import read_usage
 from router.fleet.metrics_page import has_restarted, parse_metrics
-from router.fleet.probes import read_usage
 from tests import fuzz
 from tests.rig import DATA
 

@@ -200,11 +200,11 @@ async def test_malformed_and_newer_entries_are_skipped(stack, redis):
 async def test_a_million_distinct_prompts_level_off_here_and_in_redis(stack, redis, monkeypatch):
     monkeypatch.setattr(sharing, "BATCH_GAP_S", 0)
     router = await stack.router(await stack.replicas(2), redis=redis.url, policy="round-robin")
-    pool, dispatcher = router.app.fleet.pool("simulated"), router.app.dispatcher
+    replicas, dispatcher = list(router.app.fleet.server_of), router.app.dispatcher
     sizes = []
     for batch in range(2000):
         for _ in range(500):
-            dispatcher.place(Job(Prompt(os.urandom(16), 128), pool), pool.replicas, 0).close()
+            dispatcher.place(Job(Prompt(os.urandom(16), 128)), replicas, 0).close()
         await until(lambda: not router.app.sharing.outbox.bytes) if batch % 4 == 0 else None
         if batch % 500 == 499:
             in_redis = sum(

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.gateway.routes import ROUTES
+from router.api.routes import ROUTES
 from router.prompt.body import BadBody, Body
 from router.prompt.chain import WIDTH, chain_of, digest, pack
 from router.prompt.encoder import Encoders

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, piece_normalizers, processors
 
+from router.api.routes import ROUTES
 from router.config.settings import ModelSettings
 from router.fleet.tokenizer_files import find_tokenizer
-from router.gateway.routes import ROUTES
 from router.prompt import encoder as encoder_module
 from router.prompt.body import Body
 from router.prompt.chain import STRIDE, WIDTH, chain_of, pack

@@ -7,9 +7,9 @@ import anthropic
 import openai
 import pytest
 
+from router.api.routes import ROUTES
 from router.config.settings import ModelSettings
 from router.fleet.tokenizer_files import find_tokenizer
-from router.gateway.routes import ROUTES
 from router.lab.workloads.words import text_of
 from router.prompt.body import Body
 from router.prompt.encoder import Encoder

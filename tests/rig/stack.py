@@ -144,8 +144,8 @@ class Running:
         return tuple(sum(numbers) for numbers in zip(*(r.own for r in replicas), strict=True))
 
     async def settled(self):
-        await until(lambda: self.load() == (0, 0, 0) and not self.app.proxy.in_flight.total())
-        assert self.app.proxy.uploads.buffered == 0
+        await until(lambda: self.load() == (0, 0, 0) and not self.app.decider.limits.in_flight)
+        assert self.app.decider.buffers.bytes == 0
 
 
 class Stack(contextlib.AsyncExitStack):

@@ -16,7 +16,7 @@ from router.routing.engine_stats import EngineReport, EngineStats, set_effective
 from router.routing.outliers import EjectionRules, Outlier
 from router.routing.placement import Placer
 from router.routing.policies import Tuning
-from router.routing.queue import Flow, Job, Pool
+from router.routing.queue import Flow, Job
 from router.routing.replica import Load, Replica
 
 POLICIES = ("warm", "prefix-hash", "least-load", "round-robin")
@@ -34,16 +34,16 @@ def prompt(*parts):
 class Rig:
     def __init__(self, count=4, policy="warm", **limits):
         self.replicas = [Replica(f"r{n}") for n in range(count)]
-        self.pool, self.placer = Pool(self.replicas), Placer(policy, Tuning())
+        self.placer = Placer(policy, Tuning())
         self.placer.set_members(self.replicas)
-        self.dispatcher = Dispatcher(self.placer, QueueLimits(**limits))
+        self.dispatcher = Dispatcher(self.placer, QueueLimits(**limits), lambda _: self.replicas)
         self.outcomes = []
 
     def place(self, *parts, **options):
-        return self.dispatcher.place(Job(prompt(*parts), self.pool, **options), self.replicas, 0)
+        return self.dispatcher.place(Job(prompt(*parts), **options), self.replicas, 0)
 
     def queue(self, label, tokens=4096, now=0, **share):
-        job = Job(prompt((random.random(), tokens)), self.pool, Flow(**share))
+        job = Job(prompt((random.random(), tokens)), flow=Flow(**share))
         job.deliver = lambda outcome: self.outcomes.append((label, outcome))
         self.dispatcher.wait(job, now)
         return job

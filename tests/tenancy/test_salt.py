@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.gateway.errors import ApiError
-from router.gateway.intake import Order, take_in
-from router.gateway.routes import ROUTES
+from router.api.errors import ApiError
+from router.api.routes import ROUTES
+from router.decision.parsing import parse_body
 from router.prompt.body import BadBody, Body
 from router.prompt.encoder import Encoders
 from router.prompt.fingerprint import Fingerprinter, Model
@@ -139,13 +139,15 @@ VALUES = st.sampled_from(
 def test_no_spelling_loses_or_chooses_the_salt(pairs, space, encoding, path):
     text = "{" + ",".join(f'{space}"{name}"{space}:{value}' for name, value in pairs) + "}" + space
     own = json.loads(text).get("cache_salt")
-    order = Order(ROUTES[path], Caller("acme", ACME), {"m": Model("m", "m")})
+    context = (ROUTES[path], Caller("acme", ACME), {"m": Model("m", "m")})
     try:
-        intake = take_in(text.encode(encoding), order, Fingerprinter(Encoders(), 1024), unlimited)
+        parsed = parse_body(
+            text.encode(encoding), *context, Fingerprinter(Encoders(), 1024), unlimited
+        )
     except ApiError as error:
         assert error.status == 400 and not isinstance(own, str | None)
         return
-    sent = intake.body + (b'"request_id":"x"}' if intake.needs_id else b"")
+    sent = parsed.body + (b'"request_id":"x"}' if parsed.needs_id else b"")
     salts = [
         value
         for name, value in json.loads(sent.decode(), object_pairs_hook=list)

@@ -7,8 +7,8 @@ import pytest
 import yaml
 from aiohttp import web
 
+from router.api.routes import ROUTES
 from router.fleet.probes import PROBES
-from router.gateway.routes import ROUTES
 from router.tenancy import reloading
 from tests.rig.stack import SECRET, TENANTS, chat, key, until
 

@@ -10,8 +10,8 @@ from typing import Any
 from aiohttp import web
 from xxhash import xxh3_64_intdigest
 
-from router.gateway.errors import ApiError
-from router.gateway.routes import ROUTES
+from router.api.errors import ApiError
+from router.api.routes import ROUTES, Api
 from router.lab.engine.live import LiveEngine
 from router.lab.engine.replies import REPLIES, ChatReply
 from router.lab.engine.scheduler import EngineSpec, Request
@@ -29,6 +29,10 @@ def block_ids(root: int, token_ids: Sequence[int], block_tokens: int) -> list[in
     data, size = pack(token_ids), block_tokens * TOKEN_BYTES
     starts = range(0, len(data) - size + 1, size)
     return [root := xxh3_64_intdigest(data[start : start + size], root) for start in starts]
+
+
+def _refusal(error: ApiError, api: Api) -> web.Response:
+    return web.json_response(error.body(api), status=error.status)
 
 
 class SimReplica:
@@ -97,7 +101,7 @@ class SimReplica:
     async def _stored_response(self, request: web.Request) -> web.Response:
         if stored := self._responses.get(request.match_info["id"]):
             return web.json_response(stored)
-        return ApiError(404, "not_found", "Response not found.").response("responses")
+        return _refusal(ApiError(404, "not_found", "Response not found."), "responses")
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
         route = ROUTES[http.path]
@@ -110,9 +114,9 @@ class SimReplica:
             least_busy = min(self.ranks, key=lambda rank: rank.engine.running)
             engine = least_busy if asked is None else self.ranks[int(asked)]
         except ApiError as error:
-            return error.response(route.api)
+            return _refusal(error, route.api)
         except (ValueError, LookupError, TypeError, AttributeError):
-            return ApiError(400, "bad_request", "The request is not valid.").response(route.api)
+            return _refusal(ApiError(400, "bad_request", "The request is not valid."), route.api)
         reply_id = body.get("request_id") or f"sim-{secrets.token_hex(8)}"
         wants_usage = bool(body.get("stream_options", {}).get("include_usage"))
         model = body.get("model", self.model)

@@ -15,7 +15,7 @@ from router.routing.dispatch import Dispatcher, QueueLimits
 from router.routing.engine_stats import EngineReport, EngineStats, set_effective_weights
 from router.routing.placement import Lease, Placer
 from router.routing.policies import PolicyName, Tuning
-from router.routing.queue import Flow, Job, Pool, Refusal
+from router.routing.queue import Answer, Flow, Job
 from router.routing.replica import Replica
 
 POLICIES = (*get_args(PolicyName), *baselines.PEER_RULES, baselines.POOLED)
@@ -66,12 +66,12 @@ class _Router:
             self.placer = Placer(cast(PolicyName, setup.policy), setup.tuning, grain)
             limits = setup.limits
         size = 1 << 60 if setup.policy in baselines.NEVER_EVICTS else setup.engine.cache_tokens
-        self.pool = Pool([Replica(name, size * setup.engine.caching) for name in world.gpus])
-        for replica in self.pool.replicas:
+        self.replicas = [Replica(name, size * setup.engine.caching) for name in world.gpus]
+        for replica in self.replicas:
             replica.block_tokens = grain
-        self.engines = [EngineStats(replica) for replica in self.pool.replicas]
-        self.placer.set_members(self.pool.replicas)
-        self.dispatcher = Dispatcher(self.placer, limits)
+        self.engines = [EngineStats(replica) for replica in self.replicas]
+        self.placer.set_members(self.replicas)
+        self.dispatcher = Dispatcher(self.placer, limits, lambda constraint: self.replicas)
         if setup.routers > 1 and setup.hint_delay_s is not None:
             self.placer.listener = self
 
@@ -225,14 +225,16 @@ class World:
             set_effective_weights(router.engines, self.now, 0)
 
     def _arrive(self, outcome: Outcome, router: _Router) -> None:
-        job = Job(outcome.arrival.prompt, router.pool, Flow(outcome.arrival.tenant))
+        job = Job(outcome.arrival.prompt, flow=Flow(outcome.arrival.tenant))
         if lease := router.dispatcher.submit(job, self.now):
             self._send(outcome, lease)
         else:
             job.deliver = lambda answer: self._send(outcome, answer)
             router.dispatcher.wait(job, self.now)
 
-    def _send(self, outcome: Outcome, answer: Lease | Refusal) -> None:
+    def _send(self, outcome: Outcome, answer: Answer) -> None:
+        if isinstance(answer, Exception):
+            raise answer
         if not isinstance(answer, Lease):
             self.ended(outcome)
             return

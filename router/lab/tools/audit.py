@@ -14,7 +14,8 @@ from typing import Any, Literal, NamedTuple
 
 import aiohttp
 
-from router.fleet.probes import PROBES, read_usage
+from router.api.usage import read_usage
+from router.fleet.probes import PROBES
 from router.lab.statistics import signed_rank_p, upper_bound_95
 from router.lab.workloads.words import text_of
 

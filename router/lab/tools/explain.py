@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
+from router.api.routes import ROUTES
 from router.config.base import ConfigError
-from router.gateway.routes import ROUTES
 from router.lab.workloads.json_lines import read_any_text
 from router.prompt.body import BadBody, Body
 from router.prompt.conversation import MEDIA_MARK

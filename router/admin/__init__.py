@@ -1,0 +1,1 @@
+"""The admin port: probes, metrics, `/fleet` and the status page."""

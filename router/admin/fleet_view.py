@@ -1,0 +1,51 @@
+"""The fleet's state as `/fleet` shows it."""
+
+from typing import Any
+
+from router.fleet.fleet import Fleet
+from router.fleet.metrics_page import EnginePage
+from router.fleet.server import Server
+from router.routing.dispatch import Dispatcher
+from router.telemetry.reporter import Reporter, fields_of
+
+
+def describe(fleet: Fleet, dispatcher: Dispatcher, reporter: Reporter) -> dict[str, Any]:
+    return {
+        "replicas": [
+            _describe_replica(fleet, server, number)
+            for server in fleet.servers.values()
+            for number in server.engines
+        ],
+        "models": [
+            {"name": model.name, "base": model.base, "scheme": model.scheme}
+            for model in fleet.models.values()
+        ],
+        "queue": {"requests": len(dispatcher.queue), "tokens": dispatcher.queue.tokens},
+        "recent": [fields_of(record) for record in reversed(reporter.recent)],
+    }
+
+
+def _describe_replica(fleet: Fleet, server: Server, number: int | None) -> dict[str, Any]:
+    replica = server.engines[number].replica
+    engines = server.page.engines
+    engine = engines.get(number) if number is not None else next(iter(engines.values()), None)
+    counters = (engine or EnginePage()).values
+    queries = counters["prefix_cache_queries_total"]
+    return {
+        "name": replica.name,
+        "url": server.endpoint.url,
+        "rank": replica.rank,
+        "state": server.state,
+        "healthy": server.state == "up",
+        "problem": server.problem,
+        "models": list(server.models),
+        "requests": replica.requests,
+        "prefill_tokens": replica.prefill,
+        "tokens_in_flight": replica.tokens,
+        "share": round(replica.effective_weight, 2),
+        "prefill_tokens_per_s": round(replica.prefill_rate),
+        "cache_tokens": replica.cache_tokens,
+        "cache_tokens_held": fleet.placer.occupancy.tokens_held(replica),
+        "token_reuse": counters["prefix_cache_hits_total"] / queries if queries else None,
+        "salt_checks": server.verdicts,
+    }

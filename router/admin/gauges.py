@@ -1,0 +1,89 @@
+"""The metrics that are read from the router's state when they are scraped."""
+
+from collections.abc import Callable
+
+from router.decision.decider import Decider
+from router.fleet.fleet import UNLISTED_MODEL, Fleet
+from router.fleet.kubernetes import ServiceWatch
+from router.hints.sharing import Sharing
+from router.routing.dispatch import Dispatcher
+from router.routing.replica import Replica
+from router.telemetry.metrics import Metrics
+
+
+def export_gauges(
+    metrics: Metrics, decider: Decider, watches: list[ServiceWatch], sharing: Sharing | None
+) -> None:
+    gauge, gauges = metrics.gauge, metrics.gauges
+    _export_fleet(metrics, decider.fleet, decider.admission.dispatcher)
+    gauge("requests_in_flight", "Requests inside this router.", lambda: decider.limits.in_flight)
+    gauge("buffered_bytes", "Request bodies held in memory.", lambda: decider.buffers.bytes)
+    gauges(
+        "prediction_drift", "1 while predicted and actual reuse disagree.", ("model",),
+        lambda: [((model,), drifts) for model, drifts in decider.reporter.drifting.items()],
+    )  # fmt: skip
+    gauges(
+        "discovery_up", "0 while a Service cannot be watched.", ("service",),
+        lambda: [((watch.name,), watch.is_connected) for watch in watches],
+    )  # fmt: skip
+    if tenants := decider.tenants:
+        gauge("tenants_stale", "1 after a failed reload.", lambda: bool(tenants.problem))
+    if sharing:
+        gauge("redis_up", "1 while hints are shared.", lambda: bool(sharing.is_up))
+        gauge("redis_peers", "Other routers heard from.", lambda: len(sharing.peers))
+        gauge(
+            "redis_differing_peers",
+            "Those with another scheme.",
+            lambda: sharing.peers.differing,
+        )
+        gauge("redis_outbox_bytes", "Hints waiting to be sent.", lambda: sharing.outbox.bytes)
+
+
+def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> None:
+    def per_replica(name: str, meaning: str, read: Callable[[Replica], float]) -> None:
+        metrics.gauges(
+            f"replica_{name}", meaning, ("replica",),
+            lambda: [((r.name,), read(r)) for s in fleet.servers.values() for r in s.replicas],
+        )  # fmt: skip
+
+    def is_up(replica: Replica) -> bool:
+        return replica in fleet.server_of and fleet.server_of[replica].state == "up"
+
+    def queued_seconds() -> float:
+        live = [replica for replica in fleet.server_of if is_up(replica)]
+        tokens = dispatcher.queue.tokens + sum(replica.own.prefill for replica in live)
+        return tokens * len(live) / sum(replica.prefill_rate for replica in live) if live else 0
+
+    per_replica("up", "1 if the replica gets requests.", is_up)
+    per_replica("requests", "Requests in flight, from any sender.", lambda r: r.requests)
+    per_replica("prefill_tokens", "Uncached tokens sent and not yet computed.", lambda r: r.prefill)
+    per_replica("tokens", "Tokens of the requests in flight.", lambda r: r.tokens)
+    per_replica("cache_tokens", "The size of its prefix cache.", lambda r: r.cache_tokens)
+    per_replica("cache_held_tokens", "Tokens believed cached.", fleet.placer.occupancy.tokens_held)
+    metrics.gauge(
+        "replicas_up", "Replicas that get requests.", lambda: sum(map(is_up, fleet.server_of))
+    )
+    metrics.gauge("queue_requests", "Requests held in this router.", lambda: len(dispatcher.queue))
+    metrics.gauge("queue_tokens", "Their uncached tokens.", lambda: dispatcher.queue.tokens)
+    metrics.gauge(
+        "queued_work_seconds",
+        "Replica-seconds of prefill that this router holds or has sent. Sum it over routers.",
+        queued_seconds,
+    )
+    metrics.gauges(
+        "tokenizer_loaded", "0 while a model is fingerprinted as bytes.", ("model",),
+        lambda: [
+            ((model.name,), model.tokenizer is not None)
+            for model in fleet.models.values()
+            if model.name != UNLISTED_MODEL
+        ],
+    )  # fmt: skip
+    metrics.gauges(
+        "route_closed", "1 where the canary saw the salt ignored.", ("replica", "route"),
+        lambda: [
+            ((server.name, route), 1)
+            for server in fleet.servers.values()
+            for route, verdict in server.verdicts.items()
+            if verdict in ("ignores_salt", "leaks")
+        ],
+    )  # fmt: skip

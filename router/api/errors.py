@@ -1,0 +1,50 @@
+"""The router's own errors, in the shape of the API that was called."""
+
+import json
+from typing import Any
+
+from router.api.routes import Api
+
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {
+    **_OPENAI_TYPES,
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+
+
+class ApiError(Exception):
+    """`code` is logged and counted. `message` goes to the caller alone."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(status, code, message)
+        self.status, self.code, self.message = status, code, message
+
+    def body(self, api: Api) -> dict[str, Any]:
+        ours = self.status >= 500
+        if api == "messages":
+            kind = _ANTHROPIC_TYPES.get(
+                self.status, "api_error" if ours else "invalid_request_error"
+            )
+            return {"type": "error", "error": {"type": kind, "message": self.message}}
+        kind = _OPENAI_TYPES.get(self.status, "server_error" if ours else "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return _HEADERS.get(self.status, {})
+
+    def event(self, api: Api) -> bytes:
+        """Ends a stream whose status has already been sent. The official SDKs raise on it."""
+        body = self.body(api)
+        if api == "responses":
+            body |= {**body["error"], "type": "error", "sequence_number": 0}
+        name = "" if api == "openai" else "event: error\n"
+        return f"{name}data: {json.dumps(body)}\n\n".encode()

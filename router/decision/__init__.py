@@ -1,0 +1,1 @@
+"""Decides what becomes of a request. It knows no transport; `Decider.decide` is the place to start."""

@@ -1,0 +1,83 @@
+"""Where a request is to go, and everything that it holds until it is settled."""
+
+import time
+
+from router.api.usage import Usage
+from router.decision.buffers import BodyBuffer
+from router.decision.limits import TenantLimits
+from router.decision.parsing import ParsedBody
+from router.decision.request import Request
+from router.fleet.server import Server
+from router.routing.placement import Lease
+from router.routing.queue import Job
+from router.tenancy import response_ids
+from router.tenancy.directory import Caller
+
+
+class Decision:
+    """A front end sends `body_parts()` to `server`, tells the decision what it observes, and calls
+    `settle` on every ending. Nothing else releases a lease, a body or a place in a limit."""
+
+    __slots__ = ("_limits", "body", "caller", "failures", "job", "lease", "leases", "parsed",
+                 "request", "server", "tried")  # fmt: skip
+
+    # Set by the phases, in this order.
+    parsed: ParsedBody
+    job: Job
+    lease: Lease  # of the current attempt
+    server: Server
+
+    def __init__(
+        self, request: Request, caller: Caller, body: BodyBuffer, limits: TenantLimits
+    ) -> None:
+        limits.enter(caller)
+        self._limits: TenantLimits | None = limits
+        self.request, self.caller, self.body = request, caller, body
+        self.leases: list[Lease] = []
+        self.tried: list[Server] = []
+        self.failures: list[tuple[Server, str]] = []  # not yet known to be the servers' fault
+
+    def take(self, lease: Lease, server: Server) -> None:
+        """Makes this the place for the next attempt."""
+        self.leases.append(lease)
+        self.tried.append(server)
+        self.lease, self.server = lease, server
+        record = self.request.record
+        record.replica, record.reason = lease.replica.name, lease.reason
+        record.predicted = lease.cached
+        record.attempts += 1
+
+    def body_parts(self) -> list[bytes]:
+        """A new response gets an id that names its replica, so the body differs by attempt."""
+        if not self.parsed.needs_id:
+            return self.body.chunks
+        minted = response_ids.mint(self.caller.secret, self.lease.replica.name, self.caller.owner)
+        return [*self.body.chunks, b'"request_id":"%b"}' % minted.encode()]
+
+    def attempt_failed(self) -> None:
+        """The replica did not take the request, so it has not cached the prompt either."""
+        self.lease.close(arrived=False)
+
+    def answer_began(self) -> None:
+        """No retry is possible now, so the body is no longer needed."""
+        self.body.release()
+
+    def saw_first_token(self) -> None:
+        record = self.request.record
+        record.first_token_s = time.monotonic() - record.started_at
+        self.lease.prefilled()
+
+    def saw_usage(self, usage: Usage | None) -> None:
+        if usage:
+            record = self.request.record
+            record.reported_tokens, record.cached, record.output = usage
+
+    def settle(self, *, was_sent: bool = True) -> None:
+        """Releases all that the request holds. Calling it again does nothing."""
+        if (limits := self._limits) is None:
+            return
+        self._limits = None
+        limits.leave(self.caller)
+        self.body.release()
+        for lease in self.leases:
+            lease.close(arrived=was_sent, output_tokens=self.request.record.output)

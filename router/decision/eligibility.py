@@ -1,0 +1,76 @@
+"""Works out what a request needs of a replica, or the error that says why none will do."""
+
+from router.api.errors import ApiError
+from router.api.routes import Route
+from router.decision.decision import Decision
+from router.decision.request import RANK_HEADER
+from router.fleet.fleet import Fleet
+from router.routing.constraint import Constraint
+from router.routing.queue import Job
+from router.tenancy import response_ids
+from router.tenancy.directory import Caller
+
+
+def job_for(fleet: Fleet, decision: Decision) -> Job:
+    request, caller, parsed = decision.request, decision.caller, decision.parsed
+    route, space = request.route, caller.space
+    constraint = Constraint(parsed.model, route.path if space and route.read else "")
+    if not fleet.candidates(constraint):
+        raise _no_candidate(fleet, route, constraint)
+    if parsed.response_id:
+        constraint = _at_holder(fleet, constraint, caller, parsed.response_id)
+    elif RANK_HEADER in request.headers and caller.may("data_parallel_rank"):
+        constraint = _at_rank(fleet, constraint, request.headers[RANK_HEADER].strip())
+    is_indexed = not space or space.scope != "request"
+    is_pinned = bool(parsed.response_id)
+    return Job(parsed.prompt, constraint, caller.flow, is_indexed, parsed.stream, is_pinned)
+
+
+def unknown_model(fleet: Fleet, caller: Caller, name: str) -> ApiError:
+    if (caller.models is None or not name or name in caller.models) and fleet.is_expected(name):
+        return ApiError(503, "no_replica", "No replica that serves the model is up.")
+    served = ", ".join(m for m in fleet.models if caller.models is None or m in caller.models)
+    message = f"The model `{name[:200]}` does not exist. Served here: {served or 'none'}."
+    return ApiError(404, "model_not_found", message)
+
+
+def _no_candidate(fleet: Fleet, route: Route, constraint: Constraint) -> ApiError:
+    servers = fleet.serving(constraint.model)
+    live = [server for server in servers if server.is_live]
+    if not live:
+        states = sorted({server.state for server in servers})
+        cause = f"they are {' or '.join(states)}" if states else "none has been found"
+        return ApiError(503, "no_replica", f"No replica can serve the request: {cause}.")
+    verdicts = {server.verdicts.get(constraint.salted_route) for server in live}
+    if verdicts == {"absent"}:
+        return ApiError(404, "unknown_route", f"The model's replicas do not offer {route.path}.")
+    if None in verdicts:
+        message = f"The replicas have not yet shown that they honour cache_salt on {route.path}."
+        return ApiError(503, "canary_pending", message)
+    message = f"{route.path} is closed to tenants: the replicas do not honour cache_salt on it."
+    return ApiError(403, "route_not_isolated", message)
+
+
+def _at_holder(
+    fleet: Fleet, constraint: Constraint, caller: Caller, response_id: str
+) -> Constraint:
+    """An id that the client chose names no replica, so it leaves the constraint as it is."""
+    tag = response_ids.holder_tag(caller.secret, response_id, caller.owner)
+    if tag is None and not caller.space:
+        return constraint
+    names = (replica.name for replica in fleet.server_of)
+    holder = next((name for name in names if response_ids.replica_tag(name) == tag), None)
+    if holder is None:
+        # The same for another's id as for one that never was, so the answer tells nothing.
+        raise ApiError(404, "unknown_response", "No response with that id was found.")
+    constraint = constraint._replace(holder=holder)
+    if not fleet.candidates(constraint):
+        raise ApiError(503, "no_replica", "The replica that holds that response is not available.")
+    return constraint
+
+
+def _at_rank(fleet: Fleet, constraint: Constraint, rank: str) -> Constraint:
+    ranks = {str(replica.rank or 0) for replica in fleet.candidates(constraint)}
+    if rank not in ranks:
+        raise ApiError(400, "unknown_rank", "No replica has that X-data-parallel-rank.")
+    return constraint._replace(rank=int(rank))

@@ -1,0 +1,116 @@
+"""The phases that need the parsed body: resolve the model, seal and fingerprint.
+
+They use only their arguments, so any process can run them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from router.api.errors import ApiError
+from router.api.routes import RESPONSES, Route
+from router.fleet.fleet import UNLISTED_MODEL
+from router.prompt.body import BadBody, Body
+from router.prompt.chain import TOKEN_BYTES, Prompt
+from router.prompt.fingerprint import Fallback, Fingerprinter, Model
+from router.prompt.inputs import OutOfTime, Tick, unlimited
+from router.tenancy.directory import Caller
+from router.tenancy.sealing import CacheSpace, seal
+
+
+class UnknownModel(Exception):
+    """Carries the name that was asked for."""
+
+
+@dataclass(slots=True)
+class ParsedBody:
+    model: str
+    prompt: Prompt
+    fallback: Fallback | None = None
+    stream: bool = False
+    salt: bytes = b""  # set if the router made it, and so must keep it secret
+    response_id: str = ""  # the stored response that the request refers to
+    needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
+    body: bytes | None = None  # None if the client's own bytes go on
+
+
+def parse_body(
+    raw: bytes,
+    route: Route,
+    caller: Caller,
+    models: Mapping[str, Model],
+    fingerprint: Fingerprinter,
+    tick: Tick,
+    last_chance: bool = False,
+) -> ParsedBody:
+    """Raises `OutOfTime` if the tick does, except on the last chance, which settles for bytes."""
+    try:
+        body = Body(raw)
+        model = _resolve_model(body, caller, models)
+        return _parse(body, route, caller.space, model, fingerprint, tick, last_chance)
+    except BadBody as error:
+        raise ApiError(400, "bad_body", str(error)) from None
+
+
+def _parse(
+    body: Body,
+    route: Route,
+    space: CacheSpace | None,
+    model: Model,
+    fingerprint: Fingerprinter,
+    tick: Tick,
+    last_chance: bool,
+) -> ParsedBody:
+    parsed = ParsedBody(model.name, Prompt(), stream=body.get("stream") is True)
+    if space:
+        salt = seal(body, space, unlimited if last_chance else tick, route.read is not None)
+        parsed.salt = salt.encode()
+    else:
+        salt = str(body.get("cache_salt", ""))
+    if route.path == RESPONSES.path:
+        previous = body.get("previous_response_id", "")
+        if not isinstance(previous, str):
+            raise BadBody("`previous_response_id` must be a string.")
+        parsed.response_id = previous
+        if space:
+            body.drop("request_id")
+        parsed.needs_id = "request_id" not in body
+    if route.read:
+        try:
+            parsed.prompt, parsed.fallback = fingerprint(route.read, body, model, salt, tick)
+        except OutOfTime:
+            if not last_chance:
+                raise
+            parsed.prompt, parsed.fallback = _by_bytes(body, route, model, salt, fingerprint)
+    if parsed.needs_id:
+        opened = body.encode()[:-1]
+        parsed.body = opened if opened == b"{" else opened + b","
+    elif body.changed:
+        parsed.body = body.encode()
+    return parsed
+
+
+def _by_bytes(
+    body: Body, route: Route, model: Model, salt: str, fingerprint: Fingerprinter
+) -> tuple[Prompt, Fallback]:
+    if route.read is None or len(body.raw) > 8 << 20:
+        return Prompt(tokens=len(body.raw) // TOKEN_BYTES), "too_slow"
+    return fingerprint(route.read, body, Model(model.name, model.base), salt)[0], "too_slow"
+
+
+def _resolve_model(body: Body, caller: Caller, models: Mapping[str, Model]) -> Model:
+    name, allowed = body.get("model", ""), caller.models
+    if not isinstance(name, str):
+        raise BadBody("`model` must be a string.")
+    if name:
+        model = models.get(name) or models.get(UNLISTED_MODEL)
+        if model is None or (allowed is not None and name not in allowed):
+            raise UnknownModel(name)
+        return model
+    # vLLM serves its own model to a request that names none.
+    bases = [m for m in models.values() if m.name == m.base]
+    bases = [m for m in bases if allowed is None or m.name in allowed]
+    if not bases:
+        raise UnknownModel("")
+    if len({m.name for m in bases} - {UNLISTED_MODEL}) > 1:
+        raise BadBody("Several models are served here, so `model` is required.")
+    return bases[0]

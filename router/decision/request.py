@@ -1,0 +1,25 @@
+"""A request as any front end hands it over."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+
+from router.api.routes import Route
+from router.decision.buffers import BodyBuffer
+from router.telemetry.record import Record
+
+RANK_HEADER = "X-data-parallel-rank"
+
+
+@dataclass(slots=True)
+class Request:
+    route: Route
+    headers: Mapping[str, str]  # names in any case
+    # Fills the buffer. It is called only once the caller is known and within its limits.
+    read_body: Callable[[BodyBuffer], Awaitable[None]]
+    record: Record
+    client_address: str | None = None
+    response_id: str = ""  # the one in the path
+
+    @property
+    def has_body(self) -> bool:
+        return self.route.method == "POST" and not self.response_id

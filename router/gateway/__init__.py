@@ -1,1 +1,0 @@
-"""HTTP in and out: the route table, forwarding, errors and the admin port."""

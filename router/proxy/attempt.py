@@ -1,0 +1,149 @@
+"""One call to one replica: send the request, and read the reply."""
+
+import time
+from collections import deque
+
+from aiohttp import StreamReader, web
+
+from router.api.events import error_status
+from router.decision.decision import Decision
+from router.decision.request import RANK_HEADER
+from router.decision.retries import Cause
+from router.proxy.connections import Connections
+from router.proxy.wire.splice import Splice
+from router.proxy.wire.upstream import BROKEN, Connection, ReplyHead
+
+HELD_REPLY_BYTES = 1 << 20  # a plain reply up to this size is read whole, so a cut one is retried
+
+_ONE_WRITE_BYTES = 1 << 20
+
+
+class Attempt:
+    __slots__ = ("_connection", "_connections", "_reads", "_reads_noticed", "_splice", "aborted",
+                 "active_at", "decision", "first", "head", "http", "is_answering", "is_stream",
+                 "payload", "server")  # fmt: skip
+
+    head: ReplyHead
+    payload: StreamReader
+    first: bytes  # what `start` has read of the reply's body
+    is_stream: bool
+
+    def __init__(self, http: web.BaseRequest, decision: Decision, connections: Connections) -> None:
+        self.http, self.decision, self.server = http, decision, decision.server
+        self._connections = connections
+        self._connection: Connection | None = None
+        self._splice: Splice | None = None
+        self._reads = self._reads_noticed = 0
+        self.active_at = time.monotonic()
+        self.is_answering = False  # a token of its stream has come
+        self.aborted: Cause | None = None
+
+    @property
+    def status(self) -> int:
+        """A stream that opens with an error event has failed, whatever its head says."""
+        return (self.is_stream and error_status(self.first)) or self.head.code
+
+    @property
+    def chunks(self) -> int:
+        return self._reads + (self._splice.events if self._splice else 0)
+
+    async def start(self, header_lines: list[bytes]) -> Cause | None:
+        """Gets the reply's head and first bytes, or says why not. The client is sent nothing."""
+        reused = self._connections.reuse(self.server)
+        # The replica may close an idle connection just as it is used, which is nobody's fault.
+        if reused is None or not await self._ask(reused, header_lines):
+            if self.aborted:
+                return self.aborted
+            try:
+                fresh = await self._connections.open(self.server)
+            except OSError:
+                return "refused" if reused is None else "reset"
+            if self.aborted or not await self._ask(fresh, header_lines):
+                fresh.abort()
+                return self.aborted or "reset"
+        self.is_stream = self.head.headers.get("Content-Type", "").startswith("text/event-stream")
+        try:
+            self.first = self.payload.read_nowait()
+            if not self.payload.at_eof():
+                self.first = await self._read_first()
+        except BROKEN:
+            return self.aborted or "reset"
+        if not self.aborted:
+            self._reads += 1
+        return self.aborted
+
+    def began_answer(self, recent: deque[bytes], may_splice: bool) -> None:
+        """Call at a stream's first token. Later events may then go straight to the client."""
+        self.is_answering = True
+        self.decision.saw_first_token()
+        if may_splice:
+            self._splice = Splice(self.http, self.decision.parsed.salt, recent)
+
+    async def read(self) -> bytes:
+        """The next bytes that are not spliced, or none at the end. `aborted` tells of a cut."""
+        try:
+            data = self.payload.read_nowait()
+            if not data:
+                if self._splice and self._connection is not None:
+                    self._connection.offer_reads_to(self._splice.pass_on)
+                data = await self.payload.readany()
+        except BROKEN:
+            self.abort("reset")
+            return b""
+        self._reads += 1
+        return data
+
+    def has_moved(self, now: float) -> bool:
+        """Whether bytes came since the last call. Asking costs less than a timer for each chunk."""
+        if (chunks := self.chunks) == self._reads_noticed:
+            return False
+        self._reads_noticed, self.active_at = chunks, now
+        return True
+
+    def abort(self, cause: Cause) -> None:
+        self.aborted = self.aborted or cause
+        if self._connection is not None:
+            self._connection.cut()
+
+    def close(self) -> None:
+        """A connection with a reply still on it is dropped, which makes vLLM stop generating."""
+        if (connection := self._connection) is not None:
+            self._connection = None
+            connection.offer_reads_to(None)
+            if self._reads and self.payload.at_eof():
+                self._connections.give_back(self.server, connection, time.monotonic())
+            else:
+                connection.abort()
+
+    async def _ask(self, connection: Connection, header_lines: list[bytes]) -> bool:
+        self._connection = connection
+        in_turns = self.decision.body.size > _ONE_WRITE_BYTES
+        try:
+            self.head, self.payload = await connection.ask(self._request(header_lines), in_turns)
+        except BROKEN:
+            connection.abort()
+            return False
+        return True
+
+    async def _read_first(self) -> bytes:
+        payload = self.payload
+        parts = [self.first or await payload.readany()]
+        size = len(parts[0])
+        while not (self.is_stream or payload.at_eof() or size > HELD_REPLY_BYTES):
+            parts.append(await payload.readany())
+            size += len(parts[-1])
+        return b"".join(parts)
+
+    def _request(self, header_lines: list[bytes]) -> list[bytes]:
+        decision, server = self.decision, self.server
+        request, body = decision.request, decision.body_parts()
+        target = server.base_path + self.http.rel_url.raw_path_qs
+        head = (
+            f"{request.route.method} {target} HTTP/1.1\r\nHost: {server.authority}\r\n"
+            f"X-Request-Id: {request.record.request_id}\r\n"
+        )
+        if (rank := decision.lease.replica.rank) is not None:
+            head += f"{RANK_HEADER}: {rank}\r\n"
+        if request.route.method == "POST":
+            head += f"Content-Type: application/json\r\nContent-Length: {sum(map(len, body))}\r\n"
+        return [b"".join([head.encode(errors="surrogateescape"), *header_lines, b"\r\n"]), *body]

@@ -1,0 +1,109 @@
+"""The API port's handler: it asks for a decision, has it carried out, and reports the request."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from router.api.errors import ApiError
+from router.api.routes import MODELS, Api, Route, find_route
+from router.decision.decider import Decider
+from router.decision.request import Request
+from router.proxy import headers
+from router.proxy.forwarding import Forwarder
+from router.proxy.upload import read_body
+from router.proxy.wire.downstream import MuteConnections
+from router.telemetry.record import CLIENT_GONE, Record
+from router.telemetry.recorder import TraceRecorder
+from router.telemetry.reporter import Reporter
+
+if TYPE_CHECKING:
+    from router.telemetry.tracing import Tracing
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Proxy:
+    decider: Decider
+    forwarder: Forwarder
+    reporter: Reporter
+    mute_connections: MuteConnections
+    is_draining: Callable[[], bool]
+    router_key: bytes
+    upload_timeout_s: float
+    tracing: "Tracing | None" = None
+    recorder: TraceRecorder | None = None
+
+    async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
+        record = Record(headers.request_id(http), time.monotonic())
+        self.mute_connections.heard_from(http)
+        span, traceparent = self.tracing.start(http.headers) if self.tracing else (None, "")
+        route, response_id = find_route(http.rel_url.raw_path)
+        try:
+            request = self._request(http, record, route, response_id)
+            response = await self._serve(http, request, traceparent)
+        except ApiError as error:
+            response = _refusal(http, record, route, error)
+        except ConnectionError:
+            response = web.Response(status=CLIENT_GONE)
+        except Exception:
+            log.exception("request %s met a fault in the router", record.request_id)
+            fault = ApiError(500, "router_fault", "The router failed; its log has the request id.")
+            response = _refusal(http, record, route, fault)
+        finally:
+            record.total_s = time.monotonic() - record.started_at
+            self.reporter.finished(record)
+            if self.tracing and span:
+                self.tracing.finish(span, record)
+        if self.is_draining() and not response.prepared:
+            response.force_close()
+        return response
+
+    def _request(
+        self, http: web.BaseRequest, record: Record, route: Route | None, response_id: str
+    ) -> Request:
+        if route is None:
+            raise ApiError(404, "unknown_route", "The router does not offer this route.")
+        record.route = route.path
+        if http.method != route.method:
+            raise ApiError(405, "wrong_method", f"{route.path} takes {route.method}.")
+        upload = partial(read_body, http, self.upload_timeout_s)
+        return Request(route, http.headers, upload, record, http.remote, response_id)
+
+    async def _serve(
+        self, http: web.BaseRequest, request: Request, traceparent: str
+    ) -> web.StreamResponse:
+        record = request.record
+        if request.route is MODELS and (cards := self.decider.list_models(request)) is not None:
+            record.status = 200
+            listing = {"object": "list", "data": cards}
+            return web.json_response(listing, headers={headers.REQUEST_ID: record.request_id})
+        decision = await self.decider.decide(request)
+        try:
+            lines = headers.upstream_headers(http, decision.caller, self.router_key, traceparent)
+            response = await self.forwarder.forward(http, decision, lines)
+        finally:
+            decision.settle()
+        if self.recorder:
+            self.recorder.write(record, decision.parsed.prompt.chain)
+        return response
+
+
+def _refusal(
+    http: web.BaseRequest, record: Record, route: Route | None, error: ApiError
+) -> web.Response:
+    record.status, record.error = error.status, error.code
+    guessed: Api = "messages" if "anthropic-version" in http.headers else "openai"
+    body = error.body(route.api if route and route is not MODELS else guessed)
+    response = web.json_response(body, status=error.status, headers=error.headers)
+    response.headers[headers.REQUEST_ID] = record.request_id
+    if route and error.status == 405:
+        response.headers["Allow"] = route.method
+    if not http.content.is_eof():
+        response.force_close()
+    return response

@@ -1,0 +1,32 @@
+"""Reads a request's body from its connection, within a time limit."""
+
+import asyncio
+
+from aiohttp import web
+
+from router.api.errors import ApiError
+from router.decision.buffers import BodyBuffer
+from router.proxy.wire.downstream import BAD_PAYLOAD
+
+
+async def read_body(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer) -> None:
+    content = http.content
+    try:
+        if content.is_eof():
+            buffer.add(content.read_nowait())
+            if content.at_eof():
+                return
+        buffer.check_size(http.content_length or 0)
+        if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
+            http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        async with asyncio.timeout(timeout_s):
+            while chunk := await content.readany():
+                buffer.add(chunk)
+                if buffer.size > 1 << 20:
+                    await asyncio.sleep(0)  # decompressing never waits, so it must yield
+    except TimeoutError:
+        message = f"The request body did not arrive within {timeout_s:g} s."
+        raise ApiError(408, "upload_timeout", message) from None
+    except BAD_PAYLOAD:
+        message = "The request body does not match its Content-Encoding or chunking."
+        raise ApiError(400, "bad_body", message) from None

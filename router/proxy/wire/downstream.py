@@ -1,0 +1,72 @@
+"""The client's side of the wire: its connection's state, and a reply written in one call."""
+
+import asyncio
+import time
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
+
+BAD_PAYLOAD = (web.RequestPayloadError, HttpProcessingError)  # raised by reading a request's body
+
+
+class _Sent(web.StreamResponse):
+    """Tells aiohttp that nothing is left to write, and to keep the connection."""
+
+    @property
+    def keep_alive(self) -> bool:
+        return True
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        return None
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        return None
+
+
+SENT = _Sent()
+
+
+def is_backed_up(request: web.BaseRequest) -> bool:
+    """Whether the client has stopped reading, so that its socket's buffer is full."""
+    return request.protocol.writing_paused
+
+
+def send_ok(request: web.BaseRequest, header_lines: bytes, body: bytes) -> bool:
+    """Writes the commonest reply, since a `web.Response` costs more CPU than choosing a replica.
+
+    The handler must then return `SENT`. False, with nothing sent, if the connection is old, closing
+    or backed up.
+    """
+    client = request.protocol
+    transport = client.transport
+    if transport is None or transport.is_closing() or client.writing_paused:
+        return False
+    if not request.keep_alive or request.version != HttpVersion11:
+        return False
+    reply = b"HTTP/1.1 200 OK\r\n%bContent-Length: %d\r\n\r\n%b"
+    transport.write(reply % (header_lines, len(body), body))
+    return True
+
+
+class MuteConnections:
+    """Closes new connections that never finish their headers. aiohttp would give them the whole
+    keep-alive time."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._heard: set[web.RequestHandler] = set()
+
+    def heard_from(self, request: web.BaseRequest) -> None:
+        self._heard.add(request.protocol)
+
+    async def run(self, server: web.Server) -> None:
+        deadlines: dict[web.RequestHandler, float] = {}
+        while True:
+            await asyncio.sleep(min(self._timeout_s, 2))
+            now, connections = time.monotonic(), set(server.connections)
+            self._heard &= connections
+            mute = connections - self._heard
+            deadlines = {c: deadlines.get(c, now + self._timeout_s) for c in mute}
+            for connection in mute:
+                if now > deadlines[connection]:
+                    connection.force_close()

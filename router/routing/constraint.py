@@ -1,0 +1,19 @@
+"""What a request needs of a replica."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from router.routing.replica import Replica
+
+
+class Constraint(NamedTuple):
+    """A request holds this and not a list of replicas, since the fleet changes while it waits."""
+
+    model: str = ""  # empty if any model will do
+    salted_route: str = ""  # a route on which the canary must have seen the salt honoured
+    rank: int | None = None  # the data-parallel rank that the caller asked for
+    holder: str = ""  # the name of the replica that has stored the response referred to
+
+
+# Gives the replicas that meet a constraint now. The caller must not change the list.
+Candidates = Callable[[Constraint], Sequence[Replica]]
