@@ -118,7 +118,7 @@ class Dispatcher:
 
     def is_saturated(self, replica: Replica) -> bool:
         # A guess that is too slow would cap throughput, so it counts only if the engine agrees.
-        backlog = replica.prefill - (0 if replica.is_behind else replica.guessed_prefill)
+        backlog = replica.prefill - (0 if replica.engine_had_queue else replica.guessed_prefill)
         return replica.engine_waiting > 0 or backlog > self._room(replica)
 
     def _room(self, replica: Replica) -> float:

@@ -22,10 +22,10 @@ class Replica:
         "cache_tokens",
         "churn",
         "effective_weight",
+        "engine_had_queue",
         "engine_waiting",
         "guessed_prefill",
         "incarnation",
-        "is_behind",
         "max_prompt_tokens",
         "name",
         "prefill",
@@ -56,7 +56,7 @@ class Replica:
         self.prefill_rate = DEFAULT_PREFILL_TOKENS_PER_S
         self.churn = 0.0  # tokens that its cache has lately taken in, over or under its part
         self.engine_waiting = 0  # requests in the engine's own queue, as far as we can tell
-        self.is_behind = False  # its last report had some
+        self.engine_had_queue = False  # at the last scrape
         self.guessed_prefill = 0  # the part of our own that only the clock will release
         # Totals over this router, its peers and unknown senders.
         self.requests = self.prefill = self.tokens = 0
@@ -71,7 +71,7 @@ class Replica:
             self.engine_waiting -= 1
 
     def note_engine_queue(self, waiting: int, had_queue: bool) -> None:
-        self.engine_waiting, self.is_behind = waiting, had_queue
+        self.engine_waiting, self.engine_had_queue = waiting, had_queue
 
     def add(self, requests: int, prefill: int, tokens: int, is_guessed: bool = False) -> None:
         self.guessed_prefill += prefill * is_guessed
@@ -93,7 +93,8 @@ class Replica:
 
     @property
     def published(self) -> Load:
-        """Our load as peers get it: without guesses, which must not close their gates."""
+        """Our load as peers get it. It leaves out estimated prefill: if that were too high, other
+        routers would queue requests for an idle replica."""
         own = self.own
         return own._replace(prefill=own.prefill - self.guessed_prefill)
 

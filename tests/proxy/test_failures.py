@@ -1,5 +1,6 @@
 import asyncio
 
+import aiohttp
 import anthropic
 import openai
 import pytest
@@ -233,3 +234,19 @@ async def test_a_drain_finishes_streams_and_cuts_those_past_the_deadline(stack):
     short, long = await calls
     await draining
     assert short.body.endswith(b"[DONE]\n\n") and b"shutting down" in long.body
+
+
+async def test_a_long_json_reply_that_is_cut_does_not_look_whole(stack):
+    async def cut(request):
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        await response.prepare(request)
+        await response.write(b"[" + b"1," * (1 << 20))
+        await asyncio.sleep(0.1)
+        request.transport.abort()
+        return response
+
+    replica = await stack.replica()
+    router = await stack.router([replica])
+    replica.fault = cut
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await router.post(chat(1))

@@ -305,3 +305,21 @@ def test_a_full_queue_refuses_the_flood_and_not_the_newcomer(busy):
         busy.queue("flood", tenant="flood")
     busy.queue("quiet", tenant="quiet")
     assert busy.outcomes[1:] == [("flood", "queue_full")]
+
+
+def test_a_long_prefill_avoids_the_replica_where_it_would_stall_more_requests():
+    rig = Rig(2)
+    rig.replicas[0].set_other("peer", Load(4, 0, 1000))
+    rig.replicas[1].set_other("peer", Load(1, 0, 8000))
+    for seed in range(8):
+        (lease := rig.place((seed, 8192))).close()
+        assert lease.replica is rig.replicas[1]
+
+
+def test_time_spent_idle_earns_credit_for_a_short_burst_only(busy):
+    for _ in range(60):
+        busy.queue("steady", tenant="steady")
+    busy.serve(40)
+    for _ in range(20):
+        busy.queue("returning", tenant="returning")
+    assert 3 <= busy.serve(10).index("steady") <= 6

@@ -1,0 +1,44 @@
+"""A decider over a fleet that is never contacted, with no HTTP on either side."""
+
+import json
+import time
+
+from router.api.routes import ROUTES
+from router.app import Router
+from router.config.settings import Settings
+from router.decision.request import Request
+from router.fleet.metrics_page import EnginePage, MetricsPage
+from router.fleet.server import Endpoint
+from router.telemetry.record import Record
+from tests.rig.stack import CHAT, MODEL
+
+
+class Decisions:
+    """The router's own wiring, with nothing started."""
+
+    def __init__(self, **settings):
+        self.router = Router(Settings.model_validate(settings), None, {})
+        self.fleet, self.decider = self.router.fleet, self.router.decider
+        self.replicas = set()  # all that there have ever been
+
+    def set_servers(self, **engine_counts):
+        self.fleet.set_endpoints("", [Endpoint(name, f"http://{name}") for name in engine_counts])
+        for name, count in engine_counts.items():
+            server = self.fleet.servers[name]
+            server.note_metrics(MetricsPage(engines={n: EnginePage() for n in range(count)}), {}, 0)
+            server.note_models({MODEL: {"id": MODEL}}, hidden=False)
+            server.note_up(0, joins_busy_fleet=False)
+        self.replicas |= set(self.fleet.server_of)
+
+    async def decide(self, body, headers=None, path=CHAT):
+        async def read_body(buffer):
+            buffer.add(json.dumps(body).encode())
+
+        record = Record("id", time.monotonic())
+        return await self.decider.decide(Request(ROUTES[path], headers or {}, read_body, record))
+
+    def held(self):
+        """Everything that a request can hold; all zero when none is under way."""
+        load = sum(abs(number) for replica in self.replicas for number in replica.own)
+        queued = len(self.router.dispatcher.queue)
+        return load, queued, self.decider.limits.in_flight, self.decider.buffers.bytes
