@@ -1,5 +1,6 @@
 """Reads settings: flags beat `WARMROUTE_*` variables, which beat the file."""
 
+import contextlib
 import difflib
 import types
 import typing
@@ -10,6 +11,9 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
+from yaml.parser import ParserError
+from yaml.reader import ReaderError
+from yaml.scanner import ScannerError
 
 from router.config.base import ConfigError
 from router.config.settings import Settings
@@ -48,6 +52,21 @@ _Loader.yaml_implicit_resolvers = {
 }
 
 
+def _parse(text: str, loader_class: type[yaml.SafeLoader]) -> Any:
+    """Takes events from libyaml, which is five times as fast as PyYAML's own parser.
+
+    PyYAML still builds the tree, since the C code for that would crash on deep nesting. It also has
+    the last word on text that libyaml refuses: it accepts a little more, and explains better.
+    """
+    if yaml.__with_libyaml__:
+        loader, parser = loader_class(""), yaml.CSafeLoader(text)
+        for method in ("check_event", "peek_event", "get_event"):
+            setattr(loader, method, getattr(parser, method))
+        with contextlib.suppress(ScannerError, ParserError, ReaderError):
+            return loader.get_single_data()
+    return yaml.load(text, loader_class)
+
+
 def read_text(path: Path) -> str:
     """A file as any editor saves it: UTF-8 with or without a BOM, or UTF-16 with one."""
     try:
@@ -63,10 +82,11 @@ def read_text(path: Path) -> str:
 def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
-        data = yaml.load(text, _Loader)
-        if isinstance(data, dict) and isinstance(data.get("models"), dict):
+        data = _parse(text, _Loader)
+        has_models = isinstance(data, dict) and isinstance(data.get("models"), dict)
+        if has_models and "chat_template_kwargs" in text:
             # Template variables have no field to convert them, so they keep YAML's own types.
-            data["models"] = yaml.safe_load(text)["models"]
+            data["models"] = _parse(text, yaml.SafeLoader)["models"]
     except yaml.MarkedYAMLError as error:
         # The parser's full message quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
