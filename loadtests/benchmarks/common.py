@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import tempfile
 import urllib.request
@@ -15,8 +16,23 @@ from router.lab import processes
 from router.lab.bench import client
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.workloads.words import write_tokenizer
+from tests.rig import vllm
+from tests.rig.redis import RedisServer
 
 SECRET = {"WARMROUTE_SALT_SECRET": "a secret for benchmarks, and long enough"}
+RUNNING_FLEET = "BENCHMARK_REPLICAS"  # the variable that names replicas to use, with commas between
+
+# vllm-router's `kv_aware` renders prompts on the replicas, and follows their KV events. Without
+# these it stops routing by cache and does not say so. Port 0 binds a free port on loopback.
+_KV_EVENTS = {
+    "enable_kv_cache_events": True,
+    "endpoint": "tcp://*:0",
+    "replay_endpoint": "tcp://*:0",
+}
+_FLAGS_FOR_PEERS = [
+    *("--enable-scale-out", "--prefix-caching-hash-algo", "sha256_cbor"),
+    *("--kv-events-config", json.dumps(_KV_EVENTS)),
+]
 
 
 @contextlib.contextmanager
@@ -30,6 +46,27 @@ def simulated(
     folder: Path, count: int, spec: EngineSpec
 ) -> contextlib.AbstractContextManager[processes.Running]:
     return processes.sim_replicas(folder, processes.free_ports(count), spec)
+
+
+@contextlib.contextmanager
+def vllm_fleet(count: int = 3, for_peers: bool = False) -> Iterator[list[str]]:
+    """Yields the URLs of real vLLM replicas: those that are named as running, or new ones."""
+    if running := os.environ.get(RUNNING_FLEET):
+        yield running.split(",")
+        return
+    flags = _FLAGS_FOR_PEERS if for_peers else []
+    with vllm.replicas(*[flags] * count, VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES="0") as urls:
+        yield urls
+
+
+@contextlib.contextmanager
+def routers(count: int, replicas: Sequence[str], *flags: object) -> Iterator[list[str]]:
+    """Yields the URLs of our routers. Several share a Redis."""
+    with contextlib.ExitStack() as stack:
+        if count > 1:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            flags += ("--redis", stack.enter_context(RedisServer(folder)).url)
+        yield [stack.enter_context(processes.router(replicas, *flags)).url for _ in range(count)]
 
 
 def config_flags(folder: Path, **settings: Any) -> list[str]:
