@@ -1,12 +1,16 @@
 """Log lines, as text or JSON. Neither form can be broken by a value, or show an error's text."""
 
+import atexit
 import json
 import logging
+import os
 import re
 import sys
 import traceback
 from datetime import UTC, datetime
 from typing import Any
+
+from router.telemetry.writer import BackgroundWriter
 
 _PLAIN = re.compile(r"[\w./:#@+-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -38,6 +42,10 @@ def _text(value: Any) -> str:
 
 
 def configure_logging(level: str, log_format: str) -> None:
+    if sys.stderr:  # it is None in a process that was started without one
+        # Warnings, tracebacks and libraries write to it as well, and none may wait for its reader.
+        sys.stderr = BackgroundWriter(os.dup(sys.stderr.fileno()), "log")
+        atexit.register(sys.stderr.close)
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(as_json=log_format == "json"))
     # Libraries log URLs and payloads at their lower levels.

@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from router.prompt.chain import STRIDE
 from router.telemetry.record import Record
 from router.telemetry.series import PREFIX, Counter, Histogram, Labels
+from router.telemetry.writer import DROPPED_LINES
 
 MAX_TENANT_LABELS = 200
 
@@ -49,6 +50,7 @@ class Metrics:
             *(*who, "kind"),
         )
         self.hints = Counter("hints", "Redis entries sent, received, skipped and dropped.", "kind")
+        self.dropped_lines = DROPPED_LINES
         self.first_token = Histogram(
             "first_token_seconds", "Time to a stream's first output token.", _SECONDS, *who
         )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import secrets
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from router.config.base import ConfigError
 from router.prompt.chain import STRIDE, WIDTH
 from router.telemetry.record import Record
+from router.telemetry.writer import BackgroundWriter
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +24,14 @@ _STEP = TRACE_BLOCK_TOKENS // STRIDE * WIDTH
 class TraceRecorder:
     def __init__(self, path: Path) -> None:
         try:
-            self._file = path.open("a", buffering=1)
+            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         except OSError as error:
             raise ConfigError(f"record_trace: cannot write {path}: {error.strerror}") from None
         # The key dies with the process, so nobody can test a guessed prompt against the ids.
         self._key = secrets.token_bytes(16)
         self._epoch = time.time() - time.monotonic()
-        self._room = MAX_TRACE_BYTES - self._file.tell()
+        self._room = MAX_TRACE_BYTES - os.fstat(descriptor).st_size
+        self._file = BackgroundWriter(descriptor, "trace")
 
     def write(self, record: Record, chain: bytes) -> None:
         if self._file.closed or record.status != 200 or not record.tokens:
@@ -44,19 +47,15 @@ class TraceRecorder:
             "output_length": record.output,
             "hash_ids": ids[:blocks],
         }
-        try:
+        if self._room > 0 and not self._file.error:
             self._room -= self._file.write(json.dumps(row) + "\n")
-        except OSError:
-            self._room = 0
-        if self._room <= 0:
-            log.warning("the trace is no longer recorded: it has reached 1 GiB or filled its disk")
-            self.close()
+        else:
+            cause = self._file.error.strerror if self._file.error else "it has reached 1 GiB"
+            log.warning("the trace is no longer recorded: %s", cause)
+            self._file.close(wait_s=0)
 
     def close(self) -> None:
-        try:
-            self._file.close()
-        except OSError as error:
-            log.warning("the end of the trace was not written: %s", error.strerror)
+        self._file.close()
 
     def _remap(self, fingerprint: bytes) -> int:
         return int.from_bytes(hashlib.blake2b(fingerprint, key=self._key, digest_size=6).digest())
