@@ -1,5 +1,6 @@
 """Opens Redis from a URL: one server, Sentinel or Cluster, with or without TLS."""
 
+import contextlib
 from typing import Any, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -21,7 +22,7 @@ class Address:
 
     def __init__(self, settings: Settings) -> None:
         assert settings.redis
-        scheme, _, rest = settings.redis.get_secret_value().partition("://")
+        scheme, _, rest = settings.redis.get_secret_value().strip().partition("://")
         credentials, _, rest = rest.rpartition("@")
         rest, _, query = rest.partition("?")
         hosts, *path = rest.rstrip("/").split("/")
@@ -39,10 +40,11 @@ class Address:
                 "redis+sentinel://host:26379,host:26379/service"
             ) from None
         given = settings.redis_password
-        self._login: dict[str, Any] = {
-            "username": unquote(user) or None,
-            "password": given.get_secret_value() if given else unquote(password) or None,
-        }
+        self._user = unquote(user) or None
+        # A Secret made with `echo` ends in a newline. Some servers that are started from it keep
+        # the newline, as the chart's does, and others drop it.
+        secret = given.get_secret_value() if given else unquote(password)
+        self._passwords = list(dict.fromkeys([secret.strip(), secret]))
         self._sentinel_password = dict(parse_qsl(query)).get("sentinel_password")
         self._options: dict[str, Any] = {
             "socket_timeout": TIMEOUT_S,
@@ -59,7 +61,18 @@ class Address:
         return ",".join(f"{host}:{port}" for host, port in self._hosts)
 
     async def connect(self) -> Redis:
-        options = self._options | self._login
+        *doubtful, last = self._passwords
+        for password in doubtful:
+            client = await self._client(password)
+            with contextlib.suppress(*FAILURES):
+                await client.get("warmroute:login")
+                return client
+            await client.aclose()
+        return await self._client(last)
+
+    async def _client(self, password: str) -> Redis:
+        login: dict[str, Any] = {"username": self._user, "password": password or None}
+        options = self._options | login
         if self._kind == "cluster":
             nodes = [ClusterNode(host, port) for host, port in self._hosts]
             # It has the same methods for the commands that we use.
