@@ -43,6 +43,7 @@ from router.telemetry.metrics import Metrics
 from router.telemetry.recorder import TraceRecorder
 from router.telemetry.reporter import Reporter
 from router.tenancy.reloading import Tenants
+from router.tenancy.roster import Source
 
 if TYPE_CHECKING:
     from router.telemetry.tracing import Tracing
@@ -58,7 +59,7 @@ _BACKLOG = 4096
 class Router:
     def __init__(self, settings: Settings, tenants: Tenants | None, env: Mapping[str, str]) -> None:
         self.settings = settings
-        self.tenants = tenants
+        self.tenants = tenants or Tenants(Source(settings, {}, env))
         key = settings.upstream_api_key
         self._key = key.get_secret_value() if key else ""
         in_pod = "KUBERNETES_SERVICE_HOST" in env
@@ -79,7 +80,7 @@ class Router:
         ]
         self.decider = Decider(
             fleet=self.fleet,
-            tenants=tenants,
+            tenants=self.tenants,
             limits=TenantLimits(),
             buffers=BodyBuffers(settings.limits),
             offload=Offload(encoders, settings.routing.window_tokens),
@@ -119,7 +120,7 @@ class Router:
         live = [server for server in servers if server.is_live]
         if not live:
             return "no replica is up"
-        must_prove = self.tenants and not self.settings.canary.trust_routes
+        must_prove = self.tenants.are_configured and not self.settings.canary.trust_routes
         if must_prove and not any("isolated" in server.verdicts.values() for server in live):
             return "no replica has shown that it honours the salt"
         now = time.monotonic()
@@ -167,7 +168,7 @@ class Router:
             log.info(
                 "serving on %s:%d, admin on port %d", settings.host, self.port, self.admin_port
             )
-            if not self.tenants:
+            if not self.tenants.are_configured:
                 log.warning(
                     "no tenants are configured, so callers are NOT isolated from each other: "
                     "credentials and cache_salt pass through as they are sent"
@@ -190,7 +191,7 @@ class Router:
             await self.sharing.flush()
 
     def _awaits_canary(self, server: Server) -> bool:
-        return bool(self.tenants) and server.state == "up" and not server.canary_has_run
+        return self.tenants.are_configured and server.state == "up" and not server.canary_has_run
 
     async def _listen(self, stack: contextlib.AsyncExitStack, runner: Any, port: int) -> int:
         await runner.setup()
@@ -210,8 +211,8 @@ class Router:
 
         def watch(server: Server) -> None:
             self._spawn(Monitor(server, fleet, http, settings.health).run())
-            if self.tenants:
-                self._spawn(Canary(server, http, settings.canary.trust_routes).run())
+            canary = Canary(server, http, settings.canary.trust_routes)
+            self._spawn(canary.run(is_needed=lambda: self.tenants.are_configured))
 
         fleet.on_join = watch
         listed = [

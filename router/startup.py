@@ -8,13 +8,13 @@ from typing import Any
 import jinja2
 
 from router.config.base import ConfigError
-from router.config.loading import load_settings, read_text
+from router.config.loading import read_text
 from router.config.settings import ModelSettings, Settings
 from router.fleet.probes import PROBES
 from router.hints.client import Address
 from router.prompt.template import ChatTemplate
-from router.tenancy.directory import Directory
 from router.tenancy.reloading import Tenants
+from router.tenancy.roster import Source
 
 
 def check_settings(settings: Settings, file: Path | None) -> None:
@@ -53,11 +53,6 @@ def check_settings(settings: Settings, file: Path | None) -> None:
 
 def load_tenants(
     settings: Settings, file: Path | None, flags: Mapping[str, Any], env: Mapping[str, str]
-) -> Tenants | None:
-    def load() -> Directory:
-        current = load_settings(file, flags, env) if file else settings
-        if not current.has_tenants:
-            raise ConfigError(f"{file}: tenants: they are gone; only a restart turns isolation off")
-        return Directory(current, str(file or "settings"), env)
-
-    return Tenants(load, file) if settings.has_tenants else None
+) -> Tenants:
+    config = file if file and file.is_file() else settings
+    return Tenants(Source(config, flags, dict(env)))

@@ -26,8 +26,7 @@ def export_gauges(
         "discovery_up", "0 while a Service cannot be watched.", ("service",),
         lambda: [((watch.name,), watch.is_connected) for watch in watches],
     )  # fmt: skip
-    if tenants := decider.tenants:
-        gauge("tenants_stale", "1 after a failed reload.", lambda: bool(tenants.problem))
+    gauge("tenants_stale", "1 after a failed reload.", lambda: bool(decider.tenants.problem))
     if sharing:
         gauge("redis_up", "1 while hints are shared.", lambda: bool(sharing.is_up))
         gauge("redis_peers", "Other routers heard from.", lambda: len(sharing.peers))

@@ -78,7 +78,7 @@ def serve(
     raise typer.Exit(uvloop.run(_serve(settings, tenants, os.environ)))
 
 
-async def _serve(settings: Settings, tenants: Tenants | None, env: Mapping[str, str]) -> int:
+async def _serve(settings: Settings, tenants: Tenants, env: Mapping[str, str]) -> int:
     router, loop = Router(settings, tenants, env), asyncio.get_running_loop()
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -114,5 +114,6 @@ def check_config(
         print(settings.model_dump_json(indent=2))
         return
     sources = len(settings.replicas) + len(settings.dns) + len(settings.kubernetes.services)
-    callers = f"{len(tenants.directory.tenants)} tenant(s)" if tenants else "callers not isolated"
+    directory = tenants.directory
+    callers = f"{len(directory.tenants)} tenant(s)" if directory else "callers not isolated"
     print(f"OK: {sources} source(s) of replicas, policy {settings.policy}, {callers}")

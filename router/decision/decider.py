@@ -16,14 +16,14 @@ from router.decision.request import Request
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
 from router.prompt.chain import Prompt
 from router.telemetry.reporter import Reporter
-from router.tenancy.directory import ANYONE, Caller
+from router.tenancy.directory import Caller
 from router.tenancy.reloading import Tenants
 
 
 @dataclass
 class Decider:
     fleet: Fleet
-    tenants: Tenants | None
+    tenants: Tenants
     limits: TenantLimits
     buffers: BodyBuffers
     offload: Offload
@@ -65,9 +65,7 @@ class Decider:
         return list(cards.values())
 
     def _identify(self, request: Request) -> Caller:
-        if self.tenants is None:
-            return ANYONE
-        caller = self.tenants.directory.identify(request.headers, request.client_address)
+        caller = self.tenants.identify(request.headers, request.client_address)
         if caller is None:
             message = "No valid credential. Send a key as `Authorization: Bearer` or `x-api-key`."
             raise ApiError(401, "invalid_api_key", message)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any
 
 import aiohttp
@@ -32,9 +33,11 @@ class Canary:
         self._routes = [route for route in PROBES if route not in trusted]
         self._complained: set[str] = set()
 
-    async def run(self) -> None:
+    async def run(self, is_needed: Callable[[], bool]) -> None:
         server = self._server
         recheck_at = retry_at = 0.0
+        while not server.has_left and not is_needed():
+            await asyncio.sleep(_RETRY_S)
         while not server.has_left:
             now = time.monotonic()
             if server.is_live and (now > retry_at or not server.canary_has_run):
