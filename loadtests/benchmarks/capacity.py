@@ -27,6 +27,8 @@ from router.lab.statistics import geometric_mean
 from router.lab.workloads.generators import WORKLOADS, Size, plan
 from router.lab.workloads.trace import read_trace
 
+TINY = ["--only unique --seeds 1 --jobs 1 --replicas 2 --requests 100"]
+
 FLEETS = ((8, 230_400), (8, 460_800), (32, 230_400), (32, 460_800))
 
 
@@ -36,6 +38,7 @@ class Cell(NamedTuple):
     cache_tokens: int
     seed: int
     working_set: float
+    requests: int | None
 
 
 class Ratios(NamedTuple):
@@ -53,9 +56,9 @@ def compare(cell: Cell) -> Ratios:
     fleet_tokens, slo = cell.replicas * cell.cache_tokens, Slo()
     if cell.workload in WORKLOADS:
         size = Size(fleet_tokens, working_set=cell.working_set)
-        planned = plan(cell.workload, size, size.steady_requests, 1, cell.seed)
+        planned = plan(cell.workload, size, cell.requests or size.steady_requests, 1, cell.seed)
     else:
-        planned = read_trace(Path(cell.workload))[:4000]
+        planned = read_trace(Path(cell.workload))[: cell.requests or 4000]
     arrivals = arrivals_of(planned, 512)
     engine = EngineSpec(cache_tokens=cell.cache_tokens, block_tokens=512)
     warm = Setup(replicas=cell.replicas, engine=engine, seed=cell.seed)
@@ -114,11 +117,15 @@ def main(
     seeds: Annotated[int, typer.Option(help="For each fleet; no two fleets share one.")] = 2,
     picture: Annotated[Path | None, typer.Option(help="Where to save the plot.")] = None,
     jobs: int = 2,
+    replicas: Annotated[int | None, typer.Option(help="One fleet of this size.")] = None,
+    requests: Annotated[int | None, typer.Option(help="Default: enough to fill caches.")] = None,
 ) -> None:
     workloads = [*(only or WORKLOADS), *map(str, trace or ())]
-    runs = enumerate(fleet for fleet in FLEETS for _ in range(seeds))
+    fleets = [(replicas, FLEETS[0][1])] if replicas else FLEETS
+    runs = enumerate(fleet for fleet in fleets for _ in range(seeds))
     cells = [
-        Cell(name, *fleet, seed, working_set) for name, (seed, fleet) in product(workloads, runs)
+        Cell(name, *fleet, seed, working_set, requests)
+        for name, (seed, fleet) in product(workloads, runs)
     ]
     found = []
     with ProcessPoolExecutor(jobs) as pool, progress("simulating", len(cells)) as advance:

@@ -1,26 +1,22 @@
 """Six salted tenants chat through routers to three real vLLM replicas, for 45 s a run."""
 
 import asyncio
-import contextlib
 import random
 import secrets
-import tempfile
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from loadtests.benchmarks.common import measure
-from router.lab import processes
+from loadtests.benchmarks.common import measure, routers, vllm_fleet
 from router.lab.bench.client import Result
 from router.lab.bench.schedule import schedule_of
 from router.lab.bench.summary import summarise
 from router.lab.display import number, percent, print_table
 from router.lab.workloads.generators import Part, Planned
 from tests.rig import vllm
-from tests.rig.redis import RedisServer
 
-CHATS, TENANTS, TURNS, GAP_S, SECONDS, BLOCK = 72, 6, 6, 4.5, 45, 16
+TINY = ["--chats 2 --seconds 1 --gap-s 0.5"]
+
+TENANTS, TURNS, BLOCK = 6, 6, 16
 SYSTEM = Part("system", 0, 1000)
 SETUPS = {
     "round robin": (1, "round-robin"),
@@ -29,17 +25,17 @@ SETUPS = {
 }
 
 
-def plan(seed: int) -> list[Planned]:
+def plan(seed: int, chats: int, seconds: float, gap_s: float) -> list[Planned]:
     """Each user starts a new chat when the last one ends."""
     rng, planned = random.Random(seed), []
-    for user in range(CHATS):
+    for user in range(chats):
         history: tuple[Part, ...] = (SYSTEM,)
-        at, left = rng.uniform(0, GAP_S), rng.randint(1, TURNS)
-        while at < SECONDS:
+        at, left = rng.uniform(0, gap_s), rng.randint(1, TURNS)
+        while at < seconds:
             history += (Part("user", rng.getrandbits(48), 260),)
             planned.append(Planned(history, 16, f"tenant{user % TENANTS}", at=at))
             history += (Part("assistant", rng.getrandbits(48), 80),)
-            at, left = at + GAP_S * rng.uniform(0.6, 1.4), left - 1
+            at, left = at + gap_s * rng.uniform(0.6, 1.4), left - 1
             if not left:
                 history, left = (SYSTEM,), TURNS
     return sorted(planned, key=lambda request: request.at)
@@ -56,31 +52,17 @@ def ideal_reuse(planned: list[Planned], results: list[Result]) -> float:
     return hits / sum(lengths.values())
 
 
-def main(seed: Annotated[int, typer.Option()] = 1) -> None:
-    rows, planned = [], plan(seed)
-    with vllm.replicas([], [], []) as replicas, tempfile.TemporaryDirectory() as folder:
+def main(seed: int = 1, chats: int = 72, seconds: float = 45, gap_s: float = 4.5) -> None:
+    rows, planned = [], plan(seed, chats, seconds, gap_s)
+    with vllm_fleet() as replicas:
         for name, (count, policy) in SETUPS.items():
-            with contextlib.ExitStack() as stack:
-                flags = ["--policy", policy]
-                if count > 1:
-                    flags += ["--redis", stack.enter_context(RedisServer(Path(folder))).url]
-                urls = [
-                    stack.enter_context(processes.router(replicas, *flags)).url
-                    for _ in range(count)
-                ]
-                results = asyncio.run(
-                    measure(urls, schedule_of(planned, vllm.MODEL, secrets.token_hex(8)))
-                )
+            schedule = schedule_of(planned, vllm.MODEL, secrets.token_hex(8))
+            with routers(count, replicas, "--policy", policy) as urls:
+                results = asyncio.run(measure(urls, schedule))
             run = summarise(results)
             reuse = percent(run.token_reuse), percent(ideal_reuse(planned, results))
-            rows.append(
-                [
-                    name,
-                    *reuse,
-                    *map(number, run.first_token_ms.values()),
-                    sum(run.failures.values()),
-                ]
-            )
+            times = map(number, run.first_token_ms.values())
+            rows.append([name, *reuse, *times, sum(run.failures.values())])
     print_table(["", "Token reuse", "Ideal", "First token p50, ms", "p90", "p99", "Failed"], rows)
 
 

@@ -22,6 +22,8 @@ from router.lab import processes
 from router.lab.bench import client
 from router.lab.display import print_table
 
+TINY = ["streams --count 100", "soak --requests 100", "stalls --prose-mb 1"]
+
 app = typer.Typer()
 
 
@@ -114,7 +116,7 @@ def soak(requests: int = 500_000) -> None:
 
 
 @app.command()
-def stalls() -> None:
+def stalls(prose_mb: int = 60) -> None:
     """The most CPU that the router spends between two answers to a probe, beside a costly request."""
     rng = random.Random(1)
     han = "".join(chr(rng.randrange(0x4E00, 0x9FA5)) for _ in range(93_000))
@@ -131,7 +133,7 @@ def stalls() -> None:
         "8,000 messages": json.dumps(
             {"messages": [{"role": "user", "content": "a"}] * 8000}
         ).encode(),
-        "60 MB of prose": body(text(rng, 1_000_000) * 58),
+        f"{prose_mb} MB of prose": body(text(rng, 970_000) * prose_mb),
         "endless template": body("Hi", chat_template_kwargs={"n": 99_999}),
     }
 

@@ -5,10 +5,13 @@ import subprocess
 import sys
 from typing import Any
 
-from loadtests.benchmarks.common import metric, scratch
+import typer
+
+from loadtests.benchmarks.common import metric, scratch, vllm_fleet
 from router.lab import processes
 from router.lab.display import number, percent, print_table
-from tests.rig import vllm
+
+TINY = ["--fitted-requests 12 --judged-requests 6"]
 
 CHATS = [
     "--workload",
@@ -20,8 +23,8 @@ CHATS = [
     "--working-set",
     "0.6",
 ]
-FITTED = [*CHATS, "--rate", "3", "--requests", "90", "--seed", "9"]
-JUDGED = [*CHATS, "--rate", "8", "--requests", "400", "--seed", "1"]
+FITTED = [*CHATS, "--rate", "3", "--seed", "9"]
+JUDGED = [*CHATS, "--rate", "8", "--seed", "1"]
 
 
 def warmroute(*arguments: object) -> str:
@@ -33,16 +36,18 @@ def figures(run: dict[str, Any]) -> list[str]:
     return [percent(run["token_reuse"]), number(run["first_token_ms"]["p50"])]
 
 
-def main() -> None:
+def main(fitted_requests: int = 90, judged_requests: int = 400) -> None:
+    fitted = [*FITTED, "--requests", fitted_requests]
+    judged = [*JUDGED, "--requests", judged_requests]
     rows = []
-    with scratch() as folder, vllm.replicas([], [], []) as replicas:
+    with scratch() as folder, vllm_fleet() as replicas:
         fit, out = folder / "fit.json", folder / "run.json"
         with processes.router(replicas, "--policy", "least-load") as router:
-            warmroute("bench", router.url, "--admin-url", router.admin_url, *FITTED, "--out", fit)
+            warmroute("bench", router.url, "--admin-url", router.admin_url, *fitted, "--out", fit)
         for policy in ("round-robin", "warm"):
             with processes.router(replicas, "--policy", policy) as router:
                 warmroute(
-                    "bench", router.url, "--admin-url", router.admin_url, *JUDGED, "--out", out
+                    "bench", router.url, "--admin-url", router.admin_url, *judged, "--out", out
                 )
                 tokens = [
                     metric(router, "checked_tokens_total", k)
@@ -52,7 +57,7 @@ def main() -> None:
                     metric(router, "checked_requests_total", k) for k in ("within_stride", '"all"')
                 )
             options = ("--fit", fit, "--batch-tokens", 2048, "--policy", policy, "--json")
-            simulated = json.loads(warmroute("simulate", *JUDGED, *options))
+            simulated = json.loads(warmroute("simulate", *judged, *options))
             predicted = [
                 percent(tokens[1] / tokens[0]),
                 percent(tokens[2] / tokens[0]),
@@ -81,4 +86,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

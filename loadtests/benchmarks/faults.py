@@ -20,6 +20,8 @@ from router.lab.engine.scheduler import EngineSpec
 from router.lab.statistics import percentiles_ms
 from router.lab.workloads.generators import Part, Planned, Size, plan
 
+TINY = ["replicas --seconds 0.6 --count 3", "overload --seconds 0.5"]
+
 REPLICAS = 8
 SPEC = EngineSpec(cache_tokens=100_000, step_s=0.015, prefill_tokens_per_s=12_000)
 FAULTS = {
@@ -28,35 +30,37 @@ FAULTS = {
     "drain": signal.SIGTERM,
     "restart": signal.SIGKILL,
 }
-FAULT_S, SLO_S = 12, 2.0
+SLO_S, RATE = 2.0, 3.75  # requests a second for each replica
 
 app = typer.Typer()
 
 
 @app.command()
-def replicas() -> None:
+def replicas(seconds: float = 12, count: int = REPLICAS) -> None:
     """Kill, freeze, drain and restart one replica at a time, under steady streaming load."""
     with scratch() as folder, contextlib.ExitStack() as stack:
-        ports = processes.free_ports(REPLICAS)
+        ports = processes.free_ports(count)
         fleet = [
             stack.enter_context(processes.sim_replicas(folder, [port], SPEC)) for port in ports
         ]
         router = stack.enter_context(processes.router([replica.url for replica in fleet]))
-        size = Size(REPLICAS * SPEC.cache_tokens, 2000, output_tokens=60, working_set=0.2)
+        size = Size(count * SPEC.cache_tokens, 2000, output_tokens=60, working_set=0.2)
         rows = []
-        for victim, (fault, signal_number) in enumerate(FAULTS.items()):
+        for seed, (fault, signal_number) in enumerate(FAULTS.items()):
+            victim = seed % count
 
             def harm(victim: int = victim, fault: str = fault, sent: int = signal_number) -> None:
-                time.sleep(2)
+                time.sleep(seconds / 6)
                 process = fleet[victim].process
                 process.send_signal(sent)
                 if fault != "restart":
-                    time.sleep(FAULT_S - 2)
+                    time.sleep(seconds * 5 / 6)
                 if fault == "freeze":
                     process.send_signal(signal.SIGCONT)
                 else:
                     process.wait()
-                    stack.enter_context(processes.sim_replicas(folder, [ports[victim]], SPEC))
+                    again = processes.sim_replicas(folder, [ports[victim]], SPEC)
+                    fleet[victim] = stack.enter_context(again)
 
             async def run(planned: list[Planned]) -> list[Result]:
                 schedule = schedule_of(planned, MODEL)
@@ -64,7 +68,8 @@ def replicas() -> None:
                     await asyncio.gather(measure([router.url], schedule), asyncio.to_thread(harm))
                 )[0]
 
-            results = asyncio.run(run(plan("chat", size, 30 * FAULT_S, 30, victim)))
+            rate = RATE * count
+            results = asyncio.run(run(plan("chat", size, round(rate * seconds), rate, seed)))
             failed = [result for result in results if result.error]
             cut = sum(r.error == "error event" and r.first_token_s is not None for r in failed)
             slowest = max(result.first_token_s or 0 for result in results)

@@ -17,34 +17,37 @@ from router.lab.engine.scheduler import EngineSpec
 from router.lab.workloads.generators import Size, plan
 from tests.rig.redis import RedisServer
 
+TINY = ["--seconds 0.3 --routers 2"]
+
 REPLICAS, RATE = 8, 50
 SPEC = EngineSpec(cache_tokens=40_000, step_s=0.01, prefill_tokens_per_s=12_000)
-SETUPS = ((1, "no Redis"), (4, "Redis"), (4, "no Redis"), (4, "Redis killed"), (1, "round robin"))
+SHARING = ("Redis", "no Redis", "Redis killed")
 
 
-def main(seconds: float = 20, seed: int = 1) -> None:
+def main(seconds: float = 20, seed: int = 1, routers: int = 4) -> None:
+    setups = [(1, "no Redis"), *((routers, setup) for setup in SHARING), (1, "round robin")]
     size = Size(REPLICAS * SPEC.cache_tokens, 2000, output_tokens=8, working_set=0.5)
     planned, rows = plan("chat", size, round(RATE * seconds), RATE, seed), []
     with scratch() as folder, simulated(folder, REPLICAS, SPEC) as fleet:
-        for count, setup in SETUPS:
+        for count, setup in setups:
             with contextlib.ExitStack() as stack:
                 redis = stack.enter_context(RedisServer(folder))
                 flags = {"no Redis": (), "round robin": ("--policy", "round-robin")}.get(
                     setup, ("--redis", redis.url)
                 )
-                routers = [
+                started = [
                     stack.enter_context(processes.router(fleet.urls, *flags)) for _ in range(count)
                 ]
                 if setup == "Redis killed":
                     redis.kill()
                 dealt = random.Random(seed).choices(
-                    [router.url for router in routers], k=len(planned)
+                    [router.url for router in started], k=len(planned)
                 )
                 results = asyncio.run(
                     measure(dealt, schedule_of(planned, MODEL, secrets.token_hex(8)))
                 )
-                heard = metric(routers[0], "hint_lag_seconds_count")
-                prompt = metric(routers[0], "hint_lag_seconds_bucket", 'le="0.05"')
+                heard = metric(started[0], "hint_lag_seconds_count")
+                prompt = metric(started[0], "hint_lag_seconds_bucket", 'le="0.05"')
             run = summarise(results[len(results) // 4 :])
             times = map(number, run.first_token_ms.values())
             in_time = percent(prompt / heard) if heard else ""

@@ -8,6 +8,7 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from math import ceil
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
@@ -26,6 +27,8 @@ from router.lab.display import print_table
 from router.lab.statistics import percentile
 from tests.rig.redis import RedisServer
 from tests.rig.vllm import MODEL
+
+TINY = ["--rounds 1 --share 0.02"]
 
 SMG = "SMG cache_aware"
 OURS, FULL = "warmroute", "with tenants and Redis"
@@ -77,14 +80,18 @@ async def send(
     return seconds
 
 
-async def compare(routers: dict[str, processes.Running], replica: str, rounds: int) -> None:
+async def compare(
+    routers: dict[str, processes.Running], replica: str, rounds: int, share: float
+) -> None:
     cpu: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     latency: dict[str, list[float]] = defaultdict(list)
+    requests = {kilobytes: ceil(share * count) for kilobytes, count in REQUESTS.items()}
+    some = ceil(share * 150)
     async with client.session() as http:
         # Routers take turns in a random order, so that the machine's noise falls on all alike.
         for _ in range(rounds + 1):
-            cases = {f"{kb} KB": (bodies(kb, n), n, AT_ONCE) for kb, n in REQUESTS.items()}
-            cases["32 KB, all new"] = (bodies(32, 150, seen=0), 150, AT_ONCE)
+            cases = {f"{kb} KB": (bodies(kb, n), n, AT_ONCE) for kb, n in requests.items()}
+            cases["32 KB, all new"] = (bodies(32, some, seen=0), some, AT_ONCE)
             cases["Streamed chunk"] = (streams(CHUNKS, 32), 32 * CHUNKS, 32)
             for case, (queue, units, at_once) in cases.items():
                 for name, router in random.sample(list(routers.items()), len(routers)):
@@ -92,7 +99,7 @@ async def compare(routers: dict[str, processes.Running], replica: str, rounds: i
                     await send(http, router.url, queue, at_once)
                     cpu[case][name].append(1e6 * (cpu_seconds(router.process.pid) - before) / units)
             for name, url in {"direct": replica, **{n: r.url for n, r in routers.items()}}.items():
-                latency[name] += (await send(http, url, bodies(32, 160), 1))[10:]
+                latency[name] += (await send(http, url, bodies(32, 10 + some), 1))[10:]
 
     def ratio(costs: dict[str, list[float]], name: str, other: str) -> str:
         ratios = [ours / theirs for ours, theirs in zip(costs[name], costs[other], strict=True)][1:]
@@ -137,6 +144,7 @@ def router_of(
 
 def main(
     rounds: int = 15,
+    share: Annotated[float, typer.Option(help="Of the usual requests in a round.")] = 1.0,
     baseline: Annotated[
         Path | None, typer.Option(help="Another checkout, with its .venv, to run alongside.")
     ] = None,
@@ -166,7 +174,7 @@ def main(
         os.sched_setaffinity(0, [own])
         routers = {name: stack.enter_context(start) for name, start in starts.items()}
         os.sched_setaffinity(0, others)
-        uvloop.run(compare(routers, replicas[0], rounds))
+        uvloop.run(compare(routers, replicas[0], rounds, share))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from random import Random
+from typing import Annotated
 
+import typer
 import uvloop
 
 from loadtests.benchmarks.common import megabytes, scratch
@@ -27,6 +29,8 @@ from router.routing.policies import Tuning
 from router.routing.queue import Job
 from router.telemetry.metrics import Metrics
 from tests.rig.redis import RedisServer
+
+TINY = ["--replicas 2"]
 
 CACHE_TOKENS, TIMED = 460_800, 3000
 
@@ -116,9 +120,13 @@ def row(replicas: int) -> list[str]:
         return uvloop.run(measure(replicas, redis))
 
 
-if __name__ == "__main__":
+def main(replicas: Annotated[list[int] | None, typer.Option(help="Repeat it.")] = None) -> None:
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh_processes:
-        rows = list(fresh_processes.map(row, (8, 64, 512)))
+        rows = list(fresh_processes.map(row, replicas or (8, 64, 512)))
     headings = ["Replicas", "Decision p50, us", "p99", "Peer's hint, us", "Index, MB", "Redis, MB",
                 "Log, bytes a request", "Snapshot, KB", "New router warm, s"]  # fmt: skip
     print_table(headings, rows)
+
+
+if __name__ == "__main__":
+    typer.run(main)
