@@ -9,12 +9,21 @@ from xxhash import xxh3_64_hexdigest
 
 from router.config.loading import read_text
 from router.config.settings import ModelSettings
+from router.prompt import tekken
 from router.prompt.chain import STRIDE
 from router.prompt.encoder import TokenizerSpec
 
 # A replica that runs offline gives its path in the Hub's cache as the model's root.
 _HUB_CACHE_PATH = re.compile(r"models--([^/]+)/snapshots/([0-9a-f]+)")
 _REPO_ID = re.compile(r"[\w.-]+(/[\w.-]+)?(@[\w./-]+)?")
+# The architectures that vLLM renders in code, whatever template they ship.
+_LAYOUTS = {
+    "GptOssForCausalLM": "harmony",
+    "DeepseekV32ForCausalLM": "deepseek_v32",
+    "DeepseekV4ForCausalLM": "deepseek_v4",
+    "DeepseekV4ForConditionalGeneration": "deepseek_v4",
+    "DeepseekV41ForCausalLM": "deepseek_v41",
+}
 
 
 class TokenizerMissing(Exception):
@@ -24,7 +33,7 @@ class TokenizerMissing(Exception):
 def find_tokenizer(location: str, settings: ModelSettings) -> TokenizerSpec:
     """Blocks on disk and network. `location` is a folder, or `repo` or `repo@revision`."""
     files = _Files(location)
-    tokenizer = files.path("tokenizer.json")
+    tokenizer = files.path("tokenizer.json") or files.path(tekken.FILE_NAME)
     if tokenizer is None:
         raise TokenizerMissing(f"{location} has no tokenizer.json")
     config = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
@@ -33,12 +42,19 @@ def find_tokenizer(location: str, settings: ModelSettings) -> TokenizerSpec:
     templates = {"default": read_text(custom)} if custom else _templates(files, config)
     rendering = json.dumps([templates, variables, STRIDE], sort_keys=True, default=str)
     scheme = xxh3_64_hexdigest(tokenizer.read_bytes()) + xxh3_64_hexdigest(rendering.encode())
-    return TokenizerSpec(scheme, str(tokenizer), templates, variables)
+    architecture, *_ = files.json("config.json").get("architectures") or [""]
+    layout = None if custom else _LAYOUTS.get(architecture)
+    if tokenizer.name == tekken.FILE_NAME and not custom:
+        layout = "mistral"
+    return TokenizerSpec(
+        scheme, str(tokenizer), templates, variables, layout, unanswered=files.unanswered
+    )
 
 
 class _Files:
     def __init__(self, location: str) -> None:
         self._folder: Path | None = None
+        self.unanswered = ""  # the first file of which the Hub could not say whether it exists
         if (path := Path(location).expanduser()).exists():
             self._folder = path if path.is_dir() else path.parent
         elif cached := _HUB_CACHE_PATH.search(location):
@@ -52,21 +68,31 @@ class _Files:
         if self._folder:
             return self._folder / name if (self._folder / name).is_file() else None
         # Imported late: it is slow to load, and a router with a local tokenizer never needs it.
-        from huggingface_hub import constants, errors, hf_hub_download
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         disable_progress_bars()
+        revision = self._revision or None
         try:
-            return Path(hf_hub_download(self._repo, name, revision=self._revision or None))
+            # The client retries for half a minute, so after one failure only the cache is asked.
+            cache_only = bool(self.unanswered)
+            return Path(
+                hf_hub_download(self._repo, name, revision=revision, local_files_only=cache_only)
+            )
         except errors.RemoteEntryNotFoundError:
             return None
-        except errors.LocalEntryNotFoundError:
-            # With the Hub out of reach, a file that is not cached may still exist there.
-            if constants.HF_HUB_OFFLINE or name != "tokenizer.json":
+        except errors.LocalEntryNotFoundError as error:
+            # This stands for any failure: no connection, a timeout, or a status such as 429 or 503.
+            is_known_absent = (
+                try_to_load_from_cache(self._repo, name, revision=revision) is not None
+            )
+            if constants.HF_HUB_OFFLINE or is_known_absent:
                 return None
-            raise TokenizerMissing(
-                f"{self._repo} is not cached, and the Hub cannot give it"
-            ) from None
+            if name == "tokenizer.json":
+                message = f"{self._repo} is not cached, and the Hub cannot give it"
+                raise TokenizerMissing(message) from error
+            self.unanswered = self.unanswered or name
+            return None
 
     def json(self, name: str) -> dict[str, Any]:
         path = self.path(name)

@@ -22,6 +22,10 @@ class Prompt:
     exact: bool = False  # the tokens are the engine's own, so a prediction can be checked
     opening: int = 0  # a digest of the conversation through its first user message
     opening_tokens: int = 0
+    scale: float = 1.0  # the engine's tokens for each token that the chain stands for
+    # For a count that is an estimate: what it was made of, and for which model. See calibration.py.
+    ingredients: tuple[float, ...] = ()
+    counted_as: str = ""
 
 
 def digest(*fields: str) -> int:

@@ -3,25 +3,19 @@
 import json
 from typing import Any
 
-import msgspec
-from xxhash import xxh3_64_hexdigest
+from router.prompt.inputs import BILLING_LINE, TEXT_KEYS, Message, Tick
 
-from router.prompt.inputs import BILLING_LINE, Message, Tick, tool_call
-
-MEDIA_MARK = "<media "
-
-_TEXT_KEYS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-    "thinking": "thinking",
-    "tool_reference": "name",
-}
+# vLLM hands a template a part's other keys as they came.
+_KNOWN_PART_KEYS = frozenset(("type", "uuid", "closed", "is_media", *TEXT_KEYS.values()))
 
 
-def normalise(messages: list[Message], tick: Tick, *, as_parts: bool = False) -> list[Message]:
-    """Each message with the fields that vLLM keeps; content is a string, or a list of parts."""
+def normalise(
+    messages: list[Message], tick: Tick, *, as_parts: bool = False, name_first: bool = False
+) -> list[Message]:
+    """Each message with the fields that vLLM keeps; content is a string, or a list of parts.
+
+    A tool call has its arguments before its name, unless `name_first` is set.
+    """
     conversation = []
     for message in messages:
         tick()
@@ -30,21 +24,29 @@ def normalise(messages: list[Message], tick: Tick, *, as_parts: bool = False) ->
             content = content_of(role, content, as_parts, tick)
         shaped = {"role": role, "content": content}
         if len(message) > 2 or "content" not in message:
-            _copy_extras(message, shaped)
+            _copy_extras(message, shaped, name_first, tick)
+        if role == "developer":
+            shaped["tools"] = message.get("tools")
         conversation.append(shaped)
     return conversation
 
 
 def developer_as_system(conversation: list[Message]) -> list[Message]:
-    """For templates that lack the developer role: all system text moves to the front."""
+    """For templates that lack the developer role. System text that is not first moves there."""
+    for message in conversation:
+        if message["role"] == "developer":
+            message["role"] = "system"
+            del message["tools"]
+    if all(message["role"] != "system" for message in conversation[1:]):
+        return conversation
     texts, rest = [], []
     for message in conversation:
-        if message["role"] not in ("system", "developer"):
+        if message["role"] != "system":
             rest.append(message)
         elif isinstance(content := message["content"], str):
             texts.append(content)
         else:
-            texts.append("\n".join(part["text"] for part in content))
+            texts.append("\n".join(part["text"] for part in content if "text" in part))
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *rest]
 
 
@@ -58,40 +60,40 @@ def hoist_system(messages: list[Message]) -> list[Message]:
 def content_of(role: str, content: Any, as_parts: bool, tick: Tick) -> Any:
     media: list[str] = []
     texts: list[str] = []
-    for part in [content] if isinstance(content, str) else content or ():
+    parts: list[dict[str, Any]] = []
+    has_reference = False
+    for given in [content] if isinstance(content, str) else content or ():
         tick()
-        if isinstance(part, str):
-            text = part
-        elif key := _TEXT_KEYS.get(part.get("type")):
-            text = part.get(key) or ""
-        else:
-            # In string form vLLM puts a message's media ahead of its text.
-            (texts if as_parts else media).append(_media_digest(part))
+        part = {"type": "text", "text": given} if isinstance(given, str) else given
+        kind = part["type"]
+        if (text := part.get(TEXT_KEYS[kind])) is None:
             continue
-        if role == "system" and text.startswith(BILLING_LINE):
+        if role == "system" and kind == "text" and text.startswith(BILLING_LINE):
             text = text.partition("\n")[2]
             if not text:
                 continue
-        if text or as_parts:
-            texts.append(text)
-    if as_parts and role != "tool":
-        return [{"type": "text", "text": text} for text in texts]
-    return "\n".join(media + texts)
+        if not as_parts:
+            # In string form vLLM puts a message's media ahead of its text, and drops empty parts.
+            if text:
+                (media if "is_media" in part else texts).append(text)
+        elif kind == "tool_reference":
+            parts.append({"type": kind, "name": text})
+            has_reference = True
+        else:
+            parts.append({"type": "text", "text": text})
+            if len(part) > 2:
+                parts[-1] |= {k: v for k, v in part.items() if k not in _KNOWN_PART_KEYS}
+    if not as_parts:
+        return "\n".join(media + texts)
+    if role == "tool" and not has_reference:
+        return "\n".join(part["text"] for part in parts)
+    return parts
 
 
-def _media_digest(part: dict[str, Any]) -> str:
-    """Stands in for the media's tokens. A URL is digested as written and never fetched."""
-    identity = part.get("uuid") or {k: v for k, v in part.items() if k != "cache_control"}
-    return f"{MEDIA_MARK}{xxh3_64_hexdigest(msgspec.json.encode(identity, order='sorted'))}>"
-
-
-def _copy_extras(message: Message, shaped: Message) -> None:
+def _copy_extras(message: Message, shaped: Message, name_first: bool, tick: Tick) -> None:
     if message["role"] == "assistant":
         if calls := message.get("tool_calls"):
-            shaped["tool_calls"] = [
-                tool_call(c.get("id"), c["function"].get("name"), _arguments(c["function"]))
-                for c in calls
-            ]
+            shaped["tool_calls"] = [_call(call, name_first, tick) for call in calls]
         reasoning = message.get("reasoning")
         if reasoning is None:
             reasoning = message.get("reasoning_content")
@@ -99,12 +101,21 @@ def _copy_extras(message: Message, shaped: Message) -> None:
             shaped["reasoning"] = shaped["reasoning_content"] = reasoning
     elif message["role"] == "tool" and "tool_call_id" in message:
         shaped["tool_call_id"] = message["tool_call_id"]
-    if isinstance(message.get("name"), str):
-        shaped["name"] = message["name"]
+    for key in ("name", "task"):
+        if isinstance(message.get(key), str):
+            shaped[key] = message[key]
 
 
-def _arguments(function: dict[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments")
+def _call(call: dict[str, Any], name_first: bool, tick: Tick) -> dict[str, Any]:
+    """The keys that vLLM knows come in its order, and any others follow."""
+    tick()
+    given = call["function"]
+    function = {**given} if name_first else {"arguments": None, "name": None, **given}
+    function["arguments"] = _parsed(given.get("arguments"))
+    return {"id": None, "function": None, "type": "function", **call} | {"function": function}
+
+
+def _parsed(arguments: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)

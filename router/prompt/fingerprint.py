@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 from router.prompt.body import BadBody, Body
+from router.prompt.calibration import ingredients
 from router.prompt.chain import (
     STRIDE,
     TOKEN_BYTES,
@@ -18,9 +20,18 @@ from router.prompt.chain import (
     fingerprint_at,
     pack,
 )
-from router.prompt.conversation import MEDIA_MARK, content_of, normalise
+from router.prompt.conversation import content_of, normalise
 from router.prompt.encoder import Encoder, Encoders, NoTemplate, TokenizerSpec
-from router.prompt.inputs import BILLING_LINE, Chat, Input, Message, OutOfTime, Tick, unlimited
+from router.prompt.inputs import (
+    BILLING_LINE,
+    Chat,
+    Input,
+    Message,
+    OutOfTime,
+    Tick,
+    tool_call,
+    unlimited,
+)
 
 Reader = Callable[[Body, Tick], list[Input]]
 Fallback = Literal["no_tokenizer", "no_template", "template_failed", "unreadable", "too_slow"]
@@ -64,6 +75,9 @@ class Fingerprinter:
         if len(inputs) > 1:
             # A batch is routed by its first prompt, and the others count as load.
             prompt.tokens, prompt.exact = max(prompt.tokens, rough_tokens), False
+            prompt.ingredients = ()
+        elif prompt.ingredients:
+            prompt.counted_as = model.base
         return prompt, fallback
 
     def _first(
@@ -84,21 +98,32 @@ class Fingerprinter:
         data = as_bytes(source, tick)
         prompt = Prompt(chain_of(root, data[: self._window * TOKEN_BYTES]))
         prompt.tokens = -(-len(data) // TOKEN_BYTES)
+        chat = source.content if isinstance(source.content, Chat) else None
+        if chat and model.tokenizer and (encoder := self._encoders.get(model.tokenizer)):
+            # Only the template is missing, so the tokenizer can still count.
+            tokens = encoder.chain(root, data, False, self._window, tick)[1]
+            prompt.tokens, prompt.scale = tokens, tokens / max(1, prompt.tokens)
+            prompt.ingredients = ingredients(chat, tokens)
+        elif not (isinstance(source.content, list) or source.keep_first or source.keep_last):
+            prompt.ingredients = ingredients(chat, prompt.tokens, data)
         self._add_opening(prompt, source, root, len(data), tick)
         return prompt, fallback
 
     def _by_tokens(self, encoder: Encoder, source: Input, root: int, tick: Tick) -> Prompt:
         content = source.content
+        chat = content if isinstance(content, Chat) else None
+        exact = chat is None or (encoder.renders_exactly and not chat.media)
         if isinstance(content, list) or source.keep_first or source.keep_last:
             ids = encoder.token_ids(source, tick)
-            prompt = Prompt(chain_of(root, pack(ids[: self._window])), len(ids), exact=True)
+            prompt = Prompt(chain_of(root, pack(ids[: self._window])), len(ids), exact)
             size = len(ids) * TOKEN_BYTES
         else:
             text = encoder.render(content, tick) if isinstance(content, Chat) else content
             data = text.encode(errors="replace")
             chain, tokens = encoder.chain(root, data, source.add_special_tokens, self._window, tick)
-            exact = tokens <= self._window and not _has_media(content, text)
-            prompt, size = Prompt(chain, tokens, exact), len(data)
+            prompt, size = Prompt(chain, tokens, exact and tokens <= self._window), len(data)
+            if not exact:
+                prompt.ingredients = ingredients(chat, tokens)
         self._add_opening(prompt, source, root, size, tick)
         return prompt
 
@@ -116,13 +141,6 @@ class Fingerprinter:
             prompt.opening_tokens = strides * STRIDE
 
 
-def _has_media(content: Chat | str, text: str) -> bool:
-    for message in content.messages if isinstance(content, Chat) else ():
-        if type(message.get("content")) is list:
-            return MEDIA_MARK in text
-    return False
-
-
 def _split_opening(messages: list[Message], tick: Tick) -> tuple[bytes, int]:
     """What stands for the messages through the user's first, and the rough size of the rest."""
     ends, later, rest = [], 0, iter(messages)
@@ -136,8 +154,18 @@ def _split_opening(messages: list[Message], tick: Tick) -> tuple[bytes, int]:
             break
     for message in rest:
         content = message.get("content")
-        later += 32 + len(content if type(content) is str else str(message))
+        if type(content) is str and content.isascii() and len(message) == 2:
+            later += 32 + len(content)
+        else:
+            later += _encoded_size(message)
     return "".join(ends).encode(errors="replace"), later
+
+
+def _encoded_size(message: Message) -> int:
+    try:
+        return len(msgspec.msgpack.encode(message))
+    except (UnicodeError, OverflowError):
+        return len(str(message))
 
 
 def as_bytes(source: Input, tick: Tick) -> bytes:
@@ -148,6 +176,14 @@ def as_bytes(source: Input, tick: Tick) -> bytes:
         parts = [json.dumps(content.tools)] if content.tools else []
         for message in normalise(content.messages, tick):
             parts += (message.pop("role"), message.pop("content"))
+            # These bytes are part of the format, so they keep their keys and order.
+            message.pop("tools", None)
+            message.pop("task", None)
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [
+                    tool_call(c["id"], c["function"]["name"], c["function"]["arguments"])
+                    for c in calls
+                ]
             if message:
                 parts.append(json.dumps(message))
         content = "\n".join(parts)

@@ -1,12 +1,22 @@
 """What a request asks the model to read, in one form for every API."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 Message = dict[str, Any]
-
+MediaKind = Literal["image", "audio", "video"]
 
 BILLING_LINE = "x-anthropic-billing-header"
+# The types of content part that hold text, and the key that each holds it under.
+TEXT_KEYS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+    "tool_reference": "name",
+}
 
 
 class Tick(Protocol):
@@ -23,6 +33,13 @@ def unlimited(next_step_s: float = 0) -> None:
     """The `Tick` that never stops anything."""
 
 
+class Media(NamedTuple):
+    kind: MediaKind
+    tokens: int  # what it is likely to cost
+    is_sized: bool  # the request held the data, so `tokens` follows its size
+    filled_tokens: int  # of the filler that stands in for it
+
+
 @dataclass(slots=True)
 class Chat:
     """Messages in the shape of the chat completions API, before the template."""
@@ -32,6 +49,10 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)
     # The Messages API moves inline system messages to the front if the template refuses them.
     may_hoist_system: bool = False
+    # Where it disables thinking, these are the variables for a template with no effort `none`.
+    low_effort_variables: dict[str, Any] | None = None
+    from_responses: bool = False
+    media: Sequence[Media] = ()  # what the stand-ins among the messages have replaced
 
 
 @dataclass(slots=True)
@@ -40,6 +61,11 @@ class Input:
     add_special_tokens: bool = False
     keep_first: int | None = None
     keep_last: int | None = None
+
+
+def filler(tokens: int) -> str:
+    """Text in place of tokens that we cannot know. Its word is one token, and four bytes."""
+    return " the" * tokens
 
 
 def function_tool(function: dict[str, Any], defer_loading: Any = None) -> dict[str, Any]:
@@ -61,8 +87,11 @@ def tool_call(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
 
 def template_variables(given: dict[str, Any], effort: Any, **fixed: Any) -> dict[str, Any]:
     """The request's `chat_template_kwargs`, with the fields that vLLM adds to them."""
-    variables = {**given, **fixed}
     if effort is not None:
-        variables["reasoning_effort"] = effort
-        variables.setdefault("enable_thinking", effort != "none")
-    return variables
+        fixed["reasoning_effort"] = effort
+        if "enable_thinking" not in given:
+            fixed["enable_thinking"] = effort != "none"
+    if not given:
+        return fixed
+    # vLLM reads null and "auto" as "not given".
+    return {name: value for name, value in given.items() if value not in (None, "auto")} | fixed

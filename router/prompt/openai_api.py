@@ -4,19 +4,20 @@ from typing import Any
 
 from router.prompt.body import Body
 from router.prompt.inputs import Chat, Input, Tick, function_tool, template_variables
+from router.prompt.media import with_stand_ins
 
 
 def read_chat(body: Body, tick: Tick) -> list[Input]:
     if token_ids := body.get("kv_transfer_params", {}).get("prompt_token_ids"):
         return [Input(token_ids)]
-    return [_chat(body, body.get("messages"))]
+    return [_chat(body, body.get("messages"), tick)]
 
 
 def read_chat_batch(body: Body, tick: Tick) -> list[Input]:
     inputs = []
     for messages in body.get("messages"):
         tick()
-        inputs.append(_chat(body, messages))
+        inputs.append(_chat(body, messages, tick))
     return inputs
 
 
@@ -26,23 +27,24 @@ def read_completions(body: Body, tick: Tick) -> list[Input]:
 
 def read_embeddings(body: Body, tick: Tick) -> list[Input]:
     if "messages" in body:
-        return [_chat(body, body.get("messages"), generation_prompt=False)]
+        return [_chat(body, body.get("messages"), tick, generation_prompt=False)]
     return _plain(body, body.get("input"), tick)
 
 
-def _chat(body: Body, messages: Any, generation_prompt: bool = True) -> Input:
+def _chat(body: Body, messages: Any, tick: Tick, generation_prompt: bool = True) -> Input:
     variables = template_variables(
         body.get("chat_template_kwargs", {}),
         body.get("reasoning_effort"),
         add_generation_prompt=body.get("add_generation_prompt", generation_prompt),
         continue_final_message=body.get("continue_final_message", False),
     )
-    if documents := body.get("documents"):
+    if (documents := body.get("documents")) is not None:
         variables["documents"] = documents
     tools = body.get("tools")
     if tools is not None:
         tools = [function_tool(tool["function"], tool.get("defer_loading")) for tool in tools]
-    return _input(body, Chat(messages, tools, variables), special_tokens=False)
+    messages, media = with_stand_ins(messages, tick)
+    return _input(body, Chat(messages, tools, variables, media=media), special_tokens=False)
 
 
 def _plain(body: Body, prompt: Any, tick: Tick) -> list[Input]:

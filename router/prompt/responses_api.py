@@ -1,5 +1,6 @@
 """Reads a Responses API request as the chat that vLLM makes of it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from router.prompt.body import Body
@@ -12,6 +13,17 @@ from router.prompt.inputs import (
     template_variables,
     tool_call,
 )
+from router.prompt.media import with_stand_ins
+
+# vLLM shows a custom tool to the model as a function with one string.
+_CUSTOM_TOOL_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "input": {"type": "string", "description": "The freeform text payload for this tool."}
+    },
+    "required": ["input"],
+    "additionalProperties": False,
+}
 
 
 def read_responses(body: Body, tick: Tick) -> list[Input]:
@@ -37,15 +49,39 @@ def read_responses(body: Body, tick: Tick) -> list[Input]:
         add_generation_prompt=not unfinished,
         continue_final_message=unfinished,
     )
-    tools = [function_tool(t) for t in body.get("tools", ()) if t.get("type") == "function"]
-    return [Input(Chat(messages, tools or None, variables))]
+    tools = body.get("tools")
+    tools = [function_tool(function) for function in _functions(tools)] if tools else None
+    messages, media = with_stand_ins(messages, tick)
+    return [Input(Chat(messages, tools, variables, from_responses=True, media=media))]
+
+
+def _functions(tools: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Hosted tools, such as web search, are not shown to the model."""
+    for tool in tools:
+        match tool.get("type"):
+            case "function":
+                yield tool
+            case "custom":
+                described = {key: tool.get(key) for key in ("name", "description")}
+                yield {**described, "parameters": _CUSTOM_TOOL_SCHEMA}
+            case "namespace":
+                for member in tool["tools"]:
+                    if member.get("type") == "function":
+                        yield {**member, "name": _full_name(tool["name"], member["name"])}
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
 
 
 def _append(messages: list[Message], item: dict[str, Any]) -> None:
     kind = item.get("type")
     if kind in ("function_call", "custom_tool_call"):
-        arguments = item["arguments"] if kind == "function_call" else {"input": item.get("input")}
-        call = tool_call(item["call_id"], item["name"], arguments)
+        if kind == "function_call":
+            name, arguments = _full_name(item.get("namespace"), item["name"]), item["arguments"]
+        else:
+            name, arguments = item["name"], {"input": item.get("input") or ""}
+        call = tool_call(item["call_id"], name, arguments)
         turn = _assistant_turn(messages)
         turn["tool_calls"] = [*turn.get("tool_calls", ()), call]
     elif kind in ("function_call_output", "custom_tool_call_output"):
@@ -55,16 +91,21 @@ def _append(messages: list[Message], item: dict[str, Any]) -> None:
     elif kind == "reasoning":
         texts = item.get("content") or item.get("summary")
         _assistant_turn(messages, "reasoning")["reasoning"] = texts[0]["text"] if texts else ""
-    elif item["role"] == "assistant":
-        content = item["content"]
-        text = content if isinstance(content, str) else content[0].get("text")
+    elif item["role"] == "assistant" and (text := _first_text(item.get("content"))) is not None:
         _assistant_turn(messages, "content")["content"] = text
     else:
-        messages.append(item)
+        messages.append({**item})  # a copy, since later items may be merged into it
+
+
+def _first_text(content: Any) -> str | None:
+    if isinstance(content, str):
+        return content
+    return content[0].get("text") if content else None
 
 
 def _assistant_turn(messages: list[Message], needs_free: str = "") -> Message:
     """Consecutive assistant items share one message until a field would be overwritten."""
-    if not messages or messages[-1]["role"] != "assistant" or needs_free in messages[-1]:
+    last = messages[-1] if messages else {}
+    if last.get("role") != "assistant" or last.get(needs_free) is not None:
         messages.append({"role": "assistant"})
     return messages[-1]

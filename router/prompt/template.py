@@ -3,25 +3,35 @@
 Only the operator's and the model's templates get here. One sent in a request is never run.
 """
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from operator import itemgetter
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
+from router.prompt.content_format import wants_parts
 from router.prompt.conversation import developer_as_system, hoist_system, normalise
 from router.prompt.inputs import Chat, Message, Tick, unlimited
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-# The sandbox allows these, but slowly.
-_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
+# The sandbox allows these, but takes microseconds to find that out.
+_SAFE_ATTRIBUTES = {
+    LoopContext: frozenset(("first", "last", "index", "index0", "previtem", "nextitem")),
+    dict: frozenset(("get", "items", "keys", "values")),
+    str: frozenset(
+        ("startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace", "upper")
+    ),
+}
 _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE "
 _role = itemgetter("role")
 
@@ -39,11 +49,23 @@ class _Generation(Extension):
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         # `message.role` is the commonest step, and Jinja's own way raises an exception for each.
-        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]
-        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _SAFE_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is Namespace and attribute[0] != "_":
+            with contextlib.suppress(AttributeError):
+                return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A built-in method has passed `getattr`, and wants none of Jinja's hidden arguments.
+        if type(function) is BuiltinMethodType and type(function.__self__) in (str, dict):
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return function(*args, **kwargs)
+        return super().call(context, function, *args, **kwargs)
 
     def make_globals(self, d: Any) -> dict[str, Any]:
         return {**self.globals, **(d or {})}  # Jinja's ChainMap is slow to copy at each render.
@@ -51,7 +73,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 class ChatTemplate:
     def __init__(
-        self, source: str, variables: Mapping[str, Any], now: Callable[[], datetime]
+        self,
+        source: str,
+        variables: Mapping[str, Any],
+        now: Callable[[], datetime],
+        as_parts: bool | None = None,
     ) -> None:
         self._tick: Tick = unlimited
         sandbox = _Sandbox(
@@ -65,17 +91,19 @@ class ChatTemplate:
             strftime_now=lambda pattern: now().strftime(pattern),
         )
         tree = sandbox.parse(source)
-        self._wants_parts = _loops_over_content(tree)
+        self._as_parts = wants_parts(tree) if as_parts is None else as_parts
         self._has_developer_role = '"developer"' in source or "'developer'" in source
         _insert_ticks(tree)
         self._template = sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
-        self._system_first_only = self._refuses_inline_system()
+        self.merges_inline_system = _fails_on_inline_system(source)
 
     def render(self, chat: Chat, tick: Tick = unlimited) -> str:
         messages = chat.messages
-        if chat.may_hoist_system and self._system_first_only:
+        if chat.may_hoist_system and self.merges_inline_system:
             messages = hoist_system(messages)
-        conversation = normalise(messages, tick, as_parts=self._wants_parts)
+        conversation = normalise(
+            messages, tick, as_parts=self._as_parts, name_first=chat.from_responses
+        )
         if not self._has_developer_role and "developer" in map(_role, conversation):
             conversation = developer_as_system(conversation)
         continues = chat.variables.get("continue_final_message")
@@ -83,18 +111,10 @@ class ChatTemplate:
             _mark_end(conversation[-1])
         self._tick = tick
         template = self._template
-        variables = {**template.globals, "documents": None, **chat.variables}
-        variables["messages"], variables["tools"] = conversation, chat.tools
+        variables = {"documents": None, **template.globals, "tools": chat.tools, **chat.variables}
+        variables["messages"] = conversation
         text = "".join(template.root_render_func(template.new_context(variables, shared=True)))
         return _cut_at_mark(text) if continues else text
-
-    def _refuses_inline_system(self) -> bool:
-        probe = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
-        try:
-            self._template.render(messages=probe, add_generation_prompt=False)
-        except (jinja2.TemplateError, TypeError):
-            return True
-        return False
 
 
 def _to_json(
@@ -122,41 +142,24 @@ def _insert_ticks(tree: nodes.Template) -> None:
         node.body.insert(0, nodes.ExprStmt(tick).set_lineno(node.lineno))
 
 
-def _is_content(node: nodes.Node | None) -> bool:
-    match node:
-        case nodes.Getattr(attr="content") | nodes.Getitem(arg=nodes.Const(value="content")):
-            return isinstance(node.node, nodes.Name)
-        case nodes.Filter() | nodes.Getitem(arg=nodes.Slice()):
-            return _is_content(node.node)
-    return False
-
-
-def _loops_over_content(tree: nodes.Template) -> bool:
-    """vLLM gives a template lists of parts if it loops over a message's content, else strings."""
-
-    def loops_over(scope: nodes.Node, names: set[str]) -> list[nodes.For]:
-        loops = scope.find_all(nodes.For)
-        return [f for f in loops if isinstance(f.iter, nodes.Name) and f.iter.name in names]
-
-    if any(_is_content(loop.iter) for loop in tree.find_all(nodes.For)):
+def _fails_on_inline_system(source: str) -> bool:
+    """vLLM asks this of bare Jinja, so a template also fails by needing `bos_token` or a date."""
+    bare = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols]
+    )
+    probe = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
+    try:
+        bare.from_string(source).render(messages=probe, add_generation_prompt=False)
+    except (jinja2.TemplateError, TypeError):
         return True
-    in_macros = 0
-    for macro in tree.find_all(nodes.Macro):
-        in_macros += len(loops_over(macro, {"content"}))
-        for call in tree.find_all(nodes.Call):
-            if isinstance(call.node, nodes.Name) and call.node.name == macro.name:
-                given = {p.name: arg for p, arg in zip(macro.args, call.args, strict=False)}
-                given |= {keyword.key: keyword.value for keyword in call.kwargs}
-                if loops_over(macro, {name for name, arg in given.items() if _is_content(arg)}):
-                    return True
-    return len(loops_over(tree, {"content"})) > in_macros
+    return False
 
 
 def _mark_end(message: Message) -> None:
     if isinstance(message["content"], str):
         message["content"] += _END_MARK
     else:
-        message["content"][-1]["text"] += _END_MARK
+        [part for part in message["content"] if "text" in part][-1]["text"] += _END_MARK
 
 
 def _cut_at_mark(text: str) -> str:

@@ -13,10 +13,10 @@ from router.api.routes import ROUTES
 from router.config.base import ConfigError
 from router.lab.workloads.json_lines import read_any_text
 from router.prompt.body import BadBody, Body
-from router.prompt.conversation import MEDIA_MARK
 from router.prompt.encoder import Encoder, NoTemplate
 from router.prompt.fingerprint import as_bytes
 from router.prompt.inputs import Chat, Input, unlimited
+from router.prompt.media import MEDIA_MARK
 
 _CONTEXT_CHARS = 40
 _VARYING = {
