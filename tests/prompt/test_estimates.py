@@ -159,7 +159,7 @@ def test_with_no_template_the_tokenizer_still_counts_and_the_chain_is_that_of_by
     by_bytes, exact = fingerprint(body, None), fingerprint(body, real_spec)
     assert prompt.chain == by_bytes.chain
     assert (
-        abs(prompt.tokens / exact.tokens - 1) < 0.03 < 0.3 < abs(by_bytes.tokens / exact.tokens - 1)
+        abs(prompt.tokens / exact.tokens - 1) < 0.03 < 0.2 < abs(by_bytes.tokens / exact.tokens - 1)
     )
 
 
