@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Coroutine, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
@@ -34,7 +34,7 @@ from router.prompt.encoder import Encoders
 from router.proxy.connections import IDLE_S, Connections
 from router.proxy.forwarding import Forwarder
 from router.proxy.handler import Proxy
-from router.proxy.relay import Relay
+from router.proxy.reply import ReplyOptions
 from router.proxy.watchdog import Watchdog
 from router.proxy.wire.downstream import MuteConnections
 from router.routing.dispatch import Dispatcher
@@ -70,10 +70,14 @@ class Router:
         self.reporter = Reporter(self.metrics)
         self.placer = Placer(settings.policy, settings.routing.tuning())
         self.fleet = Fleet(settings, self.placer, time.monotonic)
-        self.dispatcher = Dispatcher(self.placer, settings.queue.limits(), self.fleet.candidates)
+        self.dispatcher = Dispatcher(
+            self.placer, settings.queue.limits(), self.fleet.candidates, self.fleet.may_return
+        )
         encoders = Encoders()
         self.tokenizers = TokenizerLoader(settings, self.fleet, encoders)
-        self.sharing = Sharing(settings, self.fleet, self.metrics) if settings.redis else None
+        self.sharing = (
+            Sharing(settings, self.fleet, self.dispatcher, self.metrics) if settings.redis else None
+        )
         self.watches = [
             ServiceWatch(service, settings.kubernetes, env, self.fleet)
             for service in settings.kubernetes.services
@@ -91,14 +95,13 @@ class Router:
 
         self._is_draining = False
         self.connections = Connections(settings.timeouts.connect_s)
-        relay = Relay(settings.decision_headers, self._key.encode(), self.is_draining)
-        self.forwarder = Forwarder(self.retries, self.connections, relay)
+        self.forwarder = Forwarder(self.retries, self.connections, self._key.encode())
         self.proxy = Proxy(
             decider=self.decider,
             forwarder=self.forwarder,
             reporter=self.reporter,
             mute_connections=MuteConnections(settings.timeouts.upload_s),
-            is_draining=self.is_draining,
+            options=ReplyOptions(settings.decision_headers, lambda: self._is_draining),
             router_key=self._key.encode(),
             upload_timeout_s=settings.timeouts.upload_s,
             tracing=_tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None,
@@ -110,14 +113,11 @@ class Router:
         self.fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.port = self.admin_port = 0
 
-    def is_draining(self) -> bool:
-        return self._is_draining
-
     def why_unready(self) -> str:
         if self._is_draining:
             return "shutting down"
         servers = self.fleet.servers.values()
-        live = [server for server in servers if server.is_live]
+        live = [server for server in servers if server.is_usable]
         if not live:
             return "no replica is up"
         must_prove = self.tenants.are_configured and not self.settings.canary.trust_routes
@@ -222,7 +222,9 @@ class Router:
         fleet.set_endpoints("replicas", listed)
         for url in settings.dns:
             self._spawn(follow_dns(url, fleet))
-        watchdog = Watchdog(settings, fleet, self.forwarder.attempts, self.connections)
+        watchdog = Watchdog(
+            settings, fleet, self.retries, self.forwarder.attempts, self.connections
+        )
         for part in (fleet, self.tokenizers, watchdog, self.sharing, self.tenants, *self.watches):
             if part:
                 self._spawn(part.run())
@@ -252,19 +254,14 @@ class Router:
         if self.proxy.tracing:
             await asyncio.to_thread(self.proxy.tracing.close)
 
-    def _metrics_page(self) -> bytes:
+    def _metrics_page(self) -> Iterator[bytes]:
         self.metrics.forget_replicas_except(self.placer.replicas)
-        return self.metrics.page()
+        return self.metrics.page_parts()
 
-    def _fleet_view(self) -> dict[str, Any]:
+    def _fleet_view(self) -> Iterator[bytes]:
         redis = "off" if self.sharing is None else "up" if self.sharing.is_up else "away"
-        view = fleet_view.describe(self.fleet, self.dispatcher, self.reporter)
-        return {
-            "policy": self.settings.policy,
-            "unready": self.why_unready(),
-            "redis": redis,
-            **view,
-        }
+        summary = {"policy": self.settings.policy, "unready": self.why_unready(), "redis": redis}
+        return fleet_view.describe(summary, self.fleet, self.dispatcher, self.reporter)
 
 
 def _tracing(endpoint: str) -> "Tracing":

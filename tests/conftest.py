@@ -13,6 +13,7 @@ from router.lab.workloads.words import write_tokenizer
 from router.prompt.encoder import Encoder
 from tests.rig.redis import RedisServer
 from tests.rig.stack import Stack
+from tests.rig.virtual_time import VirtualTimeLoop
 from tests.rig.vllm import MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -56,6 +57,8 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_asyncio_loop_factories(config, item):
+    if item.get_closest_marker("virtual_time"):
+        return {"virtual": VirtualTimeLoop}
     return {"uvloop": uvloop.new_event_loop}
 
 

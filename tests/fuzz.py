@@ -27,6 +27,7 @@ with (
     from router.prompt.encoder import Encoders
     from router.prompt.fingerprint import Fingerprinter, Model
     from router.prompt.inputs import unlimited
+    from router.routing.dispatch import Dispatcher, QueueLimits
     from router.routing.placement import Placer
     from router.routing.policies import Tuning
     from router.routing.replica import Replica
@@ -76,7 +77,7 @@ def hints(data):
     if (batch := read_batch(data)) is None:
         return False
     placer, replica = _index()
-    peers = Peers(placer)
+    peers = Peers(Dispatcher(placer, QueueLimits(), lambda _: []), ())
     peers.apply_hints(batch.hints)
     peers.apply_load(batch, {}, 0)
     for hint in batch.hints:

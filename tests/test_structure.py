@@ -39,5 +39,5 @@ def test_each_attribute_has_one_writer(kind):
                 writers.setdefault(attribute, set()).add(name)
     assert {name: files for name, files in writers.items() if len(files) > 1} == {}
     if kind == "server":
-        server = Server(Endpoint("a", "http://a"), Settings().health.ejection(), None)
+        server = Server(Endpoint("a", "http://a"), Settings().health, None)
         assert not writers.keys() & vars(server).keys()

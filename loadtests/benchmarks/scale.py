@@ -15,6 +15,7 @@ import uvloop
 from loadtests.benchmarks.common import megabytes, scratch
 from router.config.settings import Settings
 from router.fleet.fleet import Fleet
+from router.fleet.model_list import list_of
 from router.fleet.server import Endpoint
 from router.hints.format import encode
 from router.hints.sharing import Sharing
@@ -35,7 +36,7 @@ TINY = ["--replicas 2"]
 CACHE_TOKENS, TIMED = 460_800, 3000
 
 
-def view_of(replicas: int, settings: Settings) -> tuple[Fleet, Sharing]:
+def view_of(replicas: int, settings: Settings) -> tuple[Fleet, Dispatcher, Sharing]:
     """A router's state for a fleet that is never contacted."""
     fleet = Fleet(settings, Placer("warm", Tuning()), time.monotonic)
     names = [f"pool/vllm-7d9f8c6b5-{n:05}" for n in range(replicas)]
@@ -43,9 +44,10 @@ def view_of(replicas: int, settings: Settings) -> tuple[Fleet, Sharing]:
         "", [Endpoint(name, "http://127.0.0.1:1", cache_tokens=CACHE_TOKENS) for name in names]
     )
     for server in fleet.servers.values():
-        server.note_models({"m": {}}, hidden=False)
+        server.note_models(list_of({"id": "m"}), hidden=False)
         server.note_up(0, joins_busy_fleet=False)
-    return fleet, Sharing(settings, fleet, Metrics())
+    dispatcher = Dispatcher(fleet.placer, QueueLimits(max_requests=0), fleet.candidates)
+    return fleet, dispatcher, Sharing(settings, fleet, dispatcher, Metrics())
 
 
 async def measure(replicas: int, redis: RedisServer) -> list[str]:
@@ -53,8 +55,7 @@ async def measure(replicas: int, redis: RedisServer) -> list[str]:
     workload = chat(Random(1), Size(replicas * CACHE_TOKENS, working_set=0.3))
     next(workload)
     before = megabytes(os.getpid())
-    fleet, sharing = view_of(replicas, settings)
-    dispatcher = Dispatcher(fleet.placer, QueueLimits(max_requests=0), fleet.candidates)
+    fleet, dispatcher, sharing = view_of(replicas, settings)
     task = asyncio.create_task(sharing.run())
     in_flight: list[Lease] = []
 
@@ -78,7 +79,7 @@ async def measure(replicas: int, redis: RedisServer) -> list[str]:
         await route(1000)
     gc.collect()
     grown = megabytes(os.getpid()) - before
-    _, peer = view_of(replicas, settings)
+    *_, peer = view_of(replicas, settings)
     while len(redis.client.keys("*:cache:*")) < replicas or sharing.outbox.changed_caches:
         await asyncio.sleep(0.2)
     in_redis = sum(

@@ -1,5 +1,7 @@
 """The fleet's state as `/fleet` shows it."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 from router.fleet.fleet import Fleet
@@ -9,20 +11,26 @@ from router.routing.dispatch import Dispatcher
 from router.telemetry.reporter import Reporter, fields_of
 
 
-def describe(fleet: Fleet, dispatcher: Dispatcher, reporter: Reporter) -> dict[str, Any]:
-    return {
-        "replicas": [
-            _describe_replica(fleet, server, number)
-            for server in fleet.servers.values()
-            for number in server.engines
-        ],
+def describe(
+    summary: dict[str, Any], fleet: Fleet, dispatcher: Dispatcher, reporter: Reporter
+) -> Iterator[bytes]:
+    """One JSON object, in parts."""
+    view = {
+        **summary,
         "models": [
-            {"name": model.name, "base": model.base, "scheme": model.scheme}
-            for model in fleet.models.values()
+            {"name": name, "base": model.base, "scheme": model.scheme}
+            for name, model in fleet.models.items()
         ],
         "queue": {"requests": len(dispatcher.queue), "tokens": dispatcher.queue.tokens},
         "recent": [fields_of(record) for record in reversed(reporter.recent)],
     }
+    yield json.dumps(view).encode()[:-1] + b', "replicas": ['
+    comma = b""
+    for server in list(fleet.servers.values()):
+        replicas = [_describe_replica(fleet, server, number) for number in server.engines]
+        yield comma + json.dumps(replicas).encode()[1:-1]
+        comma = b", "
+    yield b"]}"
 
 
 def _describe_replica(fleet: Fleet, server: Server, number: int | None) -> dict[str, Any]:
@@ -38,7 +46,7 @@ def _describe_replica(fleet: Fleet, server: Server, number: int | None) -> dict[
         "state": server.state,
         "healthy": server.state == "up",
         "problem": server.problem,
-        "models": list(server.models),
+        "models": list(server.models.cards),
         "requests": replica.requests,
         "prefill_tokens": replica.prefill,
         "tokens_in_flight": replica.tokens,

@@ -72,9 +72,9 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> Non
     metrics.gauges(
         "tokenizer_loaded", "0 while a model is fingerprinted as bytes.", ("model",),
         lambda: [
-            ((model.name,), model.tokenizer is not None)
-            for model in fleet.models.values()
-            if model.name != UNLISTED_MODEL
+            ((name,), model.tokenizer is not None)
+            for name, model in fleet.models.items()
+            if name != UNLISTED_MODEL
         ],
     )  # fmt: skip
     metrics.gauges(

@@ -1,6 +1,7 @@
 """The router's own errors, in the shape of the API that was called."""
 
 import json
+import re
 from typing import Any
 
 from router.api.routes import Api
@@ -18,14 +19,21 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+_MESSAGE = re.compile(rb'"message": ?("(?:[^"\\]|\\.){1,2000}")')
 
 
 class ApiError(Exception):
     """`code` is logged and counted. `message` goes to the caller alone."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(self, status: int, code: str, message: str, allow: str = "") -> None:
         super().__init__(status, code, message)
         self.status, self.code, self.message = status, code, message
+        self.headers = {"Allow": allow} if allow else _HEADERS.get(status, {})
+
+    @property
+    def closes_connection(self) -> bool:
+        """A router that is out of files needs the client's socket back."""
+        return self.code == "router_exhausted"
 
     def body(self, api: Api) -> dict[str, Any]:
         ours = self.status >= 500
@@ -37,10 +45,6 @@ class ApiError(Exception):
         kind = _OPENAI_TYPES.get(self.status, "server_error" if ours else "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
-    @property
-    def headers(self) -> dict[str, str]:
-        return _HEADERS.get(self.status, {})
-
     def event(self, api: Api) -> bytes:
         """Ends a stream whose status has already been sent. The official SDKs raise on it."""
         body = self.body(api)
@@ -48,3 +52,13 @@ class ApiError(Exception):
             body |= {**body["error"], "type": "error", "sequence_number": 0}
         name = "" if api == "openai" else "event: error\n"
         return f"{name}data: {json.dumps(body)}\n\n".encode()
+
+
+def quoted_error(status: int, body: bytes) -> ApiError:
+    """A replica's error as one of ours, for a client whose stream is already open."""
+    found = _MESSAGE.search(body, 0, 8192)
+    try:
+        message = str(json.loads(found[1] if found else b""))
+    except ValueError:
+        message = f"The replica answered with status {status}, and not with a stream."
+    return ApiError(status if status >= 400 else 502, "upstream_error", message)

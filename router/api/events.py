@@ -4,17 +4,33 @@ import re
 
 from router.api.routes import Api
 
-_ERROR_EVENTS = (b'data: {"error"', b"event: error")
-_CALLERS_FAULT = re.compile(rb'"code": ?4\d\d|invalid_request_error')
+KEEP_ALIVE = b": keep-alive\n\n"
+
+_COMMENTS = re.compile(rb"(?::[^\n]*\n|\r?\n)*")
+# Generated text holds no raw line break, so it cannot pose as the start of an event.
+_ERROR_EVENT = re.compile(rb'^(?:data: ?\{"error"|event: (?:error|response\.failed))', re.MULTILINE)
+_STATUS = re.compile(rb'"code": ?(4\d\d|503)|(invalid_request_error)')
 _LAST_EVENTS = (b"[DONE]", b"message_stop", b"response.completed", b"response.incomplete",
                 b"response.failed")  # fmt: skip
 
 
-def error_status(events: bytes) -> int | None:
-    """The status that a stream's opening stands for, if that is an error event."""
-    if not events.startswith(_ERROR_EVENTS):
-        return None
-    return 400 if _CALLERS_FAULT.search(events) else 500
+def split_comments(data: bytes) -> tuple[bytes, bytes]:
+    """The whole comment lines that `data` starts with, and the rest. Comments only keep a
+    connection open, and vLLM sends them even while its engine is paused."""
+    found = _COMMENTS.match(data)
+    end = found.end() if found else 0
+    return data[:end], data[end:]
+
+
+def opening_error(events: bytes) -> int | None:
+    """The status that a stream stands for, if it opens with an error event."""
+    return _status(events) if _ERROR_EVENT.match(events) else None
+
+
+def closing_error(events: bytes) -> int | None:
+    """The same, for an error event among a stream's last."""
+    found = _ERROR_EVENT.search(events) if b"error" in events else None
+    return _status(events[found.start() :]) if found else None
 
 
 def has_token(api: Api, events: bytes) -> bool:
@@ -24,3 +40,8 @@ def has_token(api: Api, events: bytes) -> bool:
 
 def has_last_event(events: bytes) -> bool:
     return any(last in events for last in _LAST_EVENTS)
+
+
+def _status(error_event: bytes) -> int:
+    found = _STATUS.search(error_event)
+    return int(found[1] or 400) if found else 500

@@ -92,7 +92,7 @@ class RoutingSettings(Section):
 
 class QueueSettings(Section):
     max_requests: NonNegativeInt = QueueLimits.max_requests
-    max_wait_s: PositiveFloat = QueueLimits.max_wait_s
+    max_wait_s: PositiveFloat | None = QueueLimits.max_wait_s
     late_after_s: PositiveFloat = QueueLimits.late_after_s
     backlog_s: NonNegativeFloat = QueueLimits.backlog_s
 

@@ -10,7 +10,7 @@ from router.routing.dispatch import Dispatcher
 from router.routing.placement import Lease
 from router.routing.queue import Answer, Job, Refusal
 
-_TICK_S = 0.01
+_TICK_S, _LOOKS_PER_TICK = 0.01, 200
 _REFUSALS: dict[Refusal, tuple[int, str]] = {
     "queue_full": (429, "Every replica is saturated, and the router's queue is full."),
     "queue_timeout": (503, "Every replica stayed saturated for as long as a request may wait."),
@@ -25,13 +25,14 @@ class Admission:
         self._wake_up: asyncio.Handle | None = None
         self._is_soon = False
         dispatcher.placer.on_room = self.release_soon
+        dispatcher.gate.ask_for_report = fleet.ask_for_report
 
     def place_now(self, decision: Decision) -> bool:
         """False if the request has to wait."""
         dispatcher, job, now = self.dispatcher, decision.job, time.monotonic()
         lease: Lease | None
-        if decision.request.route.read is None:
-            # It does not run the model, so it adds nothing to an engine's backlog.
+        if decision.request.route.read is None or decision.on_unknown_name:
+            # The first does not run the model, and the second most often does not either.
             lease = dispatcher.place(job, dispatcher.candidates(job.constraint), now)
         else:
             lease = dispatcher.submit(job, now)
@@ -40,14 +41,21 @@ class Admission:
         return lease is not None
 
     async def wait_for_place(self, decision: Decision) -> None:
-        began = time.monotonic()
+        began, job = time.monotonic(), decision.job
+
+        def give_up(error: ApiError) -> None:
+            if job.waiting:
+                self.dispatcher.deliver(job, error)
+
+        decision.body.on_drop = give_up
         try:
-            lease = await self._wait(decision.job)
+            lease = await self._wait(job)
             # The replica can leave between the grant of the lease and this task's next turn.
             while lease.replica not in self._fleet.server_of:
                 lease.close(arrived=False)
-                lease = await self._wait(decision.job)
+                lease = await self._wait(job)
         finally:
+            decision.body.on_drop = None
             decision.request.record.queue_s = time.monotonic() - began
         decision.take(lease, self._fleet.server_of[lease.replica])
 
@@ -97,4 +105,7 @@ class Admission:
 
     def _keep_ticking(self) -> None:
         if self.dispatcher.queue and not self._wake_up:
-            self._wake_up = asyncio.get_running_loop().call_later(_TICK_S, self._release)
+            # A pass looks at every replica and lane, so a large one comes less often.
+            size = len(self._fleet.server_of) + self.dispatcher.queue.lanes
+            tick_s = _TICK_S * max(1, size / _LOOKS_PER_TICK)
+            self._wake_up = asyncio.get_running_loop().call_later(tick_s, self._release)

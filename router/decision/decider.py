@@ -1,20 +1,22 @@
 """The life of a request, from its headers to its place on a replica."""
 
 import time
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from router.api.errors import ApiError
 from router.decision import eligibility
 from router.decision.admission import Admission
 from router.decision.buffers import BodyBuffer, BodyBuffers
 from router.decision.decision import Decision
+from router.decision.inquiries import Inquiries
 from router.decision.limits import TenantLimits
 from router.decision.offload import Offload
 from router.decision.parsing import ParsedBody, UnknownModel
 from router.decision.request import Request
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
 from router.prompt.chain import Prompt
+from router.prompt.fingerprint import Model
 from router.telemetry.reporter import Reporter
 from router.tenancy.directory import Caller
 from router.tenancy.reloading import Tenants
@@ -29,11 +31,12 @@ class Decider:
     offload: Offload
     admission: Admission
     reporter: Reporter
+    inquiries: Inquiries = field(default_factory=Inquiries)
 
     async def decide(self, request: Request) -> Decision:
         """Gives a decision, which the caller must settle, or raises with nothing left held."""
         caller = self._identify(request)
-        decision = Decision(request, caller, BodyBuffer(self.buffers), self.limits)
+        decision = Decision(request, caller, BodyBuffer(self.buffers, caller.tenant), self.limits)
         try:
             if request.has_body:
                 await request.read_body(decision.body)
@@ -49,20 +52,15 @@ class Decider:
             raise
         return decision
 
-    def list_models(self, request: Request) -> list[dict[str, Any]] | None:
-        """The cards that the caller may see; None if only a replica can say."""
+    def list_models(self, request: Request) -> list[bytes] | None:
+        """The cards that the caller may see, in JSON; None if only a replica can say."""
         caller = self._identify(request)
         if UNLISTED_MODEL in self.fleet.models:
             return None
         if not self.fleet.models:
             raise eligibility.unknown_model(self.fleet, caller, "")
-        cards = {
-            name: card
-            for server in self.fleet.servers.values()
-            for name, card in server.models.items()
-            if caller.models is None or name in caller.models
-        }
-        return list(cards.values())
+        catalog, allowed = self.fleet.catalog, caller.models
+        return [catalog.card(n).json for n in catalog.names() if allowed is None or n in allowed]
 
     def _identify(self, request: Request) -> Caller:
         caller = self.tenants.identify(request.headers, request.client_address)
@@ -73,17 +71,38 @@ class Decider:
         return caller
 
     async def _parse(self, decision: Decision) -> ParsedBody:
-        request, body = decision.request, decision.body
+        request = decision.request
         if not request.has_body:
             return ParsedBody("", Prompt(), response_id=request.response_id)
-        context = request.route, decision.caller, self.fleet.models
         try:
-            parsed = self.offload.inline(body, context)
-            parsed = parsed or await self.offload.in_helper(body, context)
-        except UnknownModel as error:
-            raise eligibility.unknown_model(self.fleet, decision.caller, str(error)) from None
+            parsed = await self._parse_among(self.fleet.models, decision)
+        except UnknownModel as unknown:
+            parsed = await self._parse_unlisted(decision, str(unknown))
         if parsed.fallback:
             self.reporter.fell_back(parsed.model, parsed.fallback)
         record, prompt = request.record, parsed.prompt
         record.model, record.tokens, record.exact = parsed.model, prompt.tokens, prompt.exact
         return parsed
+
+    async def _parse_among(self, models: Mapping[str, Model], decision: Decision) -> ParsedBody:
+        body, context = decision.body, (decision.request.route, decision.caller, models)
+        if parsed := self.offload.inline(body, context):
+            return parsed
+        try:
+            return await self.offload.in_helper(body, context)
+        finally:
+            body.check_kept()
+
+    async def _parse_unlisted(self, decision: Decision, name: str) -> ParsedBody:
+        """The replicas' lists are late and incomplete, so a name that none has is tried anyway."""
+        caller, models = decision.caller, self.fleet.models
+        missed = None
+        if name and (caller.models is None or name in caller.models):
+            missed = await self.inquiries.begin(caller.tenant, name)
+        bases = [model for model in models.values() if model.name == model.base]
+        if missed is None or not bases:
+            raise eligibility.unknown_model(self.fleet, caller, name)
+        if name not in models:
+            decision.on_unknown_name = missed
+        stand_in = Model(UNLISTED_MODEL, bases[0].base, bases[0].tokenizer)
+        return await self._parse_among({name: models.get(name, stand_in)}, decision)

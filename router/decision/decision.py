@@ -1,6 +1,7 @@
 """Where a request is to go, and everything that it holds until it is settled."""
 
 import time
+from collections.abc import Callable
 
 from router.api.usage import Usage
 from router.decision.buffers import BodyBuffer
@@ -18,8 +19,8 @@ class Decision:
     """A front end sends `body_parts()` to `server`, tells the decision what it observes, and calls
     `settle` on every ending. Nothing else releases a lease, a body or a place in a limit."""
 
-    __slots__ = ("_limits", "body", "caller", "failures", "job", "lease", "leases", "parsed",
-                 "request", "server", "tried")  # fmt: skip
+    __slots__ = ("_limits", "body", "caller", "failures", "job", "lease", "leases",
+                 "on_unknown_name", "parsed", "request", "server", "tried")  # fmt: skip
 
     # Set by the phases, in this order.
     parsed: ParsedBody
@@ -36,6 +37,8 @@ class Decision:
         self.leases: list[Lease] = []
         self.tried: list[Server] = []
         self.failures: list[tuple[Server, str]] = []  # not yet known to be the servers' fault
+        # Set if the replicas do not list the model, and called if they do not serve it either.
+        self.on_unknown_name: Callable[[], None] | None = None
 
     def take(self, lease: Lease, server: Server) -> None:
         """Makes this the place for the next attempt."""
@@ -49,10 +52,11 @@ class Decision:
 
     def body_parts(self) -> list[bytes]:
         """A new response gets an id that names its replica, so the body differs by attempt."""
+        chunks = self.body.for_sending()
         if not self.parsed.needs_id:
-            return self.body.chunks
+            return chunks
         minted = response_ids.mint(self.caller.secret, self.lease.replica.name, self.caller.owner)
-        return [*self.body.chunks, b'"request_id":"%b"}' % minted.encode()]
+        return [*chunks, b'"request_id":"%b"}' % minted.encode()]
 
     def attempt_failed(self) -> None:
         """The replica did not take the request, so it has not cached the prompt either."""
@@ -79,5 +83,6 @@ class Decision:
         self._limits = None
         limits.leave(self.caller)
         self.body.release()
+        output, now = self.request.record.output, time.monotonic()
         for lease in self.leases:
-            lease.close(arrived=was_sent, output_tokens=self.request.record.output)
+            lease.close(arrived=was_sent, output_tokens=output, now=now)

@@ -10,18 +10,22 @@ from router.routing.queue import Job
 from router.tenancy import response_ids
 from router.tenancy.directory import Caller
 
+_NAMES_SHOWN = 50
+
 
 def job_for(fleet: Fleet, decision: Decision) -> Job:
     request, caller, parsed = decision.request, decision.caller, decision.parsed
     route, space = request.route, caller.space
-    constraint = Constraint(parsed.model, route.path if space and route.read else "")
+    constraint = _for_model(fleet, decision, route.path if space and route.read else "")
     if not fleet.candidates(constraint):
+        if decision.on_unknown_name:
+            raise unknown_model(fleet, caller, parsed.asked_model)
         raise _no_candidate(fleet, route, constraint)
     if parsed.response_id:
         constraint = _at_holder(fleet, constraint, caller, parsed.response_id)
     elif RANK_HEADER in request.headers and caller.may("data_parallel_rank"):
         constraint = _at_rank(fleet, constraint, request.headers[RANK_HEADER].strip())
-    is_indexed = not space or space.scope != "request"
+    is_indexed = not (decision.on_unknown_name or (space and space.scope == "request"))
     is_pinned = bool(parsed.response_id)
     return Job(parsed.prompt, constraint, caller.flow, is_indexed, parsed.stream, is_pinned)
 
@@ -29,14 +33,39 @@ def job_for(fleet: Fleet, decision: Decision) -> Job:
 def unknown_model(fleet: Fleet, caller: Caller, name: str) -> ApiError:
     if (caller.models is None or not name or name in caller.models) and fleet.is_expected(name):
         return ApiError(503, "no_replica", "No replica that serves the model is up.")
-    served = ", ".join(m for m in fleet.models if caller.models is None or m in caller.models)
+    names = [n for n in fleet.catalog.names() if caller.models is None or n in caller.models]
+    served = ", ".join(names[:_NAMES_SHOWN]) + " and more" * (len(names) > _NAMES_SHOWN)
     message = f"The model `{name[:200]}` does not exist. Served here: {served or 'none'}."
     return ApiError(404, "model_not_found", message)
 
 
+def _for_model(fleet: Fleet, decision: Decision, salted_route: str) -> Constraint:
+    parsed = decision.parsed
+    if decision.on_unknown_name:
+        return Constraint("", salted_route)
+    name = parsed.asked_model if parsed.asked_model in fleet.models else parsed.model
+    # vLLM refuses a request whose prompt and longest answer do not both fit.
+    tokens = parsed.prompt.tokens + max(1, parsed.max_output_tokens)
+    constraint = Constraint(name, salted_route, None, "", fleet.context_for(name, tokens))
+    if fleet.candidates(constraint):
+        return constraint
+    model = fleet.models.get(name)
+    if (
+        model
+        and model.name != model.base
+        and fleet.candidates(Constraint(model.base, salted_route))
+    ):
+        # The adapter's own servers are away, but the others may load it.
+        decision.on_unknown_name = lambda: None
+        return Constraint(model.base, salted_route)
+    # A length that we have only estimated refuses nothing.
+    return constraint if parsed.prompt.exact else constraint._replace(context_tokens=0)
+
+
 def _no_candidate(fleet: Fleet, route: Route, constraint: Constraint) -> ApiError:
-    servers = fleet.serving(constraint.model)
-    live = [server for server in servers if server.is_live]
+    needed = constraint.context_tokens
+    servers = [s for s in fleet.serving(constraint.model) if s.models.fits(needed)]
+    live = [server for server in servers if server.is_usable]
     if not live:
         states = sorted({server.state for server in servers})
         cause = f"they are {' or '.join(states)}" if states else "none has been found"

@@ -23,10 +23,12 @@ class UnknownModel(Exception):
 
 @dataclass(slots=True)
 class ParsedBody:
-    model: str
+    model: str  # its first name, which is safe as a label
     prompt: Prompt
     fallback: Fallback | None = None
     stream: bool = False
+    asked_model: str = ""  # the name in the body, which may be any text
+    max_output_tokens: int = 0
     salt: bytes = b""  # set if the router made it, and so must keep it secret
     response_id: str = ""  # the stored response that the request refers to
     needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
@@ -61,6 +63,11 @@ def _parse(
     last_chance: bool,
 ) -> ParsedBody:
     parsed = ParsedBody(model.name, Prompt(), stream=body.get("stream") is True)
+    parsed.asked_model = body.get("model", "")
+    limit = (
+        body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
+    )
+    parsed.max_output_tokens = limit if type(limit) is int else 0
     if space:
         salt = seal(body, space, unlimited if last_chance else tick, route.read is not None)
         parsed.salt = salt.encode()
@@ -107,8 +114,7 @@ def _resolve_model(body: Body, caller: Caller, models: Mapping[str, Model]) -> M
             raise UnknownModel(name)
         return model
     # vLLM serves its own model to a request that names none.
-    bases = [m for m in models.values() if m.name == m.base]
-    bases = [m for m in bases if allowed is None or m.name in allowed]
+    bases = [m for n, m in models.items() if m.name == m.base and (allowed is None or n in allowed)]
     if not bases:
         raise UnknownModel("")
     if len({m.name for m in bases} - {UNLISTED_MODEL}) > 1:

@@ -19,6 +19,8 @@ class Request:
     record: Record
     client_address: str | None = None
     response_id: str = ""  # the one in the path
+    # Opens the client's stream if need be, and sends it a comment. None if the front end cannot.
+    keep_alive: Callable[[], Awaitable[None]] | None = None
 
     @property
     def has_body(self) -> bool:

@@ -1,19 +1,33 @@
-"""Judges each attempt: whether the request goes to another replica, and who is to blame."""
+"""Judges each attempt: whether the request goes to another replica, and who is to blame.
 
+An attempt ends in one of three ways short of an answer. A fault may have made the replica work, so
+repeating it is rationed, and it may count against the replica. A decline says that this replica
+cannot take the request now, or at all, though another might; it costs nothing and blames nobody.
+Anything else is the caller's error.
+"""
+
+import re
 import time
 from typing import Literal
 
 from router.config.settings import RetrySettings
 from router.decision.decision import Decision
+from router.decision.eligibility import unknown_model
 from router.fleet.fleet import Fleet
 from router.routing.dispatch import Dispatcher
 from router.routing.outliers import RetryBudget
+from router.routing.replica import Replica
 from router.telemetry.metrics import Metrics
 
-# Why an attempt got no answer, or only part of one.
-Cause = Literal["refused", "reset", "timeout", "frozen", "shutdown"]
+# Why an attempt got no answer, or only part of one. `stale` is a reset of a reused connection.
+Cause = Literal["refused", "unreachable", "reset", "stale", "timeout", "frozen", "shutdown"]
+Decline = Literal["refused", "busy", "not_served", "too_long"]
 
 _SERVER_FAULTS = (500, 502, 503, 504)
+_MOST_DECLINES = 8
+_BUSY = re.compile(rb"currently busy|backlog limit|try again later", re.IGNORECASE)
+_TOO_LONG = re.compile(rb"maximum context length|maximum model length|max_model_len")
+_WORKING_FOR_S = 2.0  # after its last token or moving counter
 
 
 class Retries:
@@ -28,46 +42,106 @@ class Retries:
         """A replica has taken the request, so those that failed it cannot blame the request."""
         if decision.failures:
             self._blame(decision)
+        if decision.on_unknown_name and not decision.server.hides_models:
+            self._fleet.note_adapter_loaded(decision.server)
 
-    def move_on(self, decision: Decision, cause: Cause | None, status: int) -> bool:
-        """For an attempt that failed. True if the decision now has another place to try."""
+    def move_on(
+        self, decision: Decision, cause: Cause | None, status: int, reply: bytes = b""
+    ) -> bool:
+        """For an attempt that failed. True if the decision now has another place to try.
+
+        Raises `ApiError` if the replicas have been asked for a name that none of them knows.
+        """
         decision.attempt_failed()
-        is_fault = cause != "refused" and (cause is not None or status in _SERVER_FAULTS)
-        if is_fault:
+        decline = self._decline(decision, cause, status, reply[:4096])
+        if decline:
+            choices = self._after_decline(decision, decline)
+        elif cause != "shutdown" and (cause or status in _SERVER_FAULTS):
             decision.failures.append((decision.server, cause or f"status {status}"))
-        elif cause:
-            decision.server.note_down("it refused a connection")
-        elif not (status == 404 and decision.job.is_pinned):
+            choices = self._after_fault(decision, cause)
+        else:
             return False
-        if cause == "shutdown":
+        if not choices:
+            if status == 404 and decision.on_unknown_name:
+                decision.on_unknown_name()
+                raise unknown_model(self._fleet, decision.caller, decision.parsed.asked_model)
             return False
-        server_of = self._fleet.server_of
-        candidates = self._fleet.candidates(decision.job.constraint)
-        untried = [replica for replica in candidates if server_of[replica] not in decision.tried]
-        # An attempt that made no replica work is outside the limit and the budget.
-        if not untried or (is_fault and not self._may_repeat_work(decision)):
-            return False
-        if cause or status != 404:
-            self._metrics.retries[cause or "status",] += 1
-        lease = self._dispatcher.place(decision.job, untried, time.monotonic())
-        decision.take(lease, server_of[lease.replica])
+        if not (decline == "not_served" and decision.job.is_pinned):
+            self._metrics.retries[
+                decline or ("reset" if cause == "stale" else cause) or "status",
+            ] += 1
+        lease = self._dispatcher.place(decision.job, choices, time.monotonic())
+        decision.take(lease, self._fleet.server_of[lease.replica])
         return True
 
-    def ended(self, decision: Decision, cause: Cause | None) -> None:
-        """For a reply that has been relayed; `cause` says why it was cut short, if it was."""
-        now = time.monotonic()
-        if cause is None:
-            decision.server.note_success(now)
-        elif cause in ("reset", "timeout"):
-            self._fleet.failed(decision.server, "it cut streams short")
+    def can_move(self, decision: Decision) -> bool:
+        """Whether giving up the current attempt would lead to another."""
+        has_tries = len(decision.failures) + 1 < self._attempts and self.budget.has_any
+        return has_tries and any(self._fleet.server_of[r].is_live for r in self._untried(decision))
 
-    def _may_repeat_work(self, decision: Decision) -> bool:
-        if len(decision.failures) >= self._attempts:
-            return False
+    def ended(self, decision: Decision, cause: Cause | None, status: int) -> None:
+        """For a reply that has been relayed. `status` is that of its error event, if it had one."""
+        if cause in ("reset", "timeout") or (cause is None and status in _SERVER_FAULTS):
+            self._fleet.failed(decision.server, "it cut streams short")
+        elif cause is None and status < 400:
+            decision.server.note_success(time.monotonic())
+
+    def _decline(
+        self, decision: Decision, cause: Cause | None, status: int, reply: bytes
+    ) -> Decline | None:
+        server = decision.server
+        is_working = time.monotonic() - server.progress_at < _WORKING_FOR_S
+        if cause == "refused" or (cause == "unreachable" and not is_working):
+            server.note_down("it does not accept connections")
+            return "refused"
+        if cause == "unreachable" or status == 429:
+            return "busy"
+        if status == 503:
+            # A proxy in front has its own words, but a replica that is serving others is not broken.
+            is_serving_others = is_working and decision.lease.replica.requests > 0
+            return "busy" if is_serving_others or _BUSY.search(reply) else None
+        if status in (404, 501):
+            return "not_served"
+        return "too_long" if status == 400 and _TOO_LONG.search(reply) else None
+
+    def _after_decline(self, decision: Decision, decline: Decline) -> list[Replica]:
+        server_of, declining = self._fleet.server_of, decision.server
+        untried, name = self._untried(decision), decision.parsed.asked_model
+        if decline == "too_long":
+            length = declining.models.context_tokens
+            return [r for r in untried if not 0 < server_of[r].models.context_tokens <= length]
+        if decline == "busy" and declining in self._fleet.servers.values():
+            # Each rank of a data-parallel server has a queue of its own.
+            used = {lease.replica for lease in decision.leases}
+            untried = [r for r in self._candidates(decision) if r not in used]
+        if decline == "refused" or decision.job.is_pinned:
+            return untried
+        if len(decision.tried) >= _MOST_DECLINES:
+            return []
+        if decline == "busy":
+            return untried
+        # Those that list the name are likeliest, and then those that are unlike the ones asked.
+        asked = {server.models.base for server in decision.tried}
+        listing = [r for r in untried if name in server_of[r].models.cards]
+        return listing or [r for r in untried if server_of[r].models.base not in asked] or untried
+
+    def _after_fault(self, decision: Decision, cause: Cause | None) -> list[Replica]:
+        choices = self._untried(decision)
+        if not choices and cause == "stale":
+            choices = self._candidates(decision)  # a new connection may do
+        if not choices or len(decision.failures) >= self._attempts:
+            return []
         if self.budget.spend():
-            return True
+            return choices
         self._blame(decision)  # with no retry to compare, the failure has to count
-        return False
+        return []
+
+    def _candidates(self, decision: Decision) -> list[Replica]:
+        return [] if decision.body.is_dropped else self._fleet.candidates(decision.job.constraint)
+
+    def _untried(self, decision: Decision) -> list[Replica]:
+        server_of = self._fleet.server_of
+        return [r for r in self._candidates(decision) if server_of[r] not in decision.tried]
 
     def _blame(self, decision: Decision) -> None:
         for server, cause in decision.failures:

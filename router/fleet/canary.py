@@ -96,7 +96,7 @@ class Canary:
 
     async def _send(self, route: str, text: str, salt: Any) -> tuple[int, bytes]:
         server = self._server
-        model = next((name for name, card in server.models.items() if not card.get("parent")), None)
+        model = server.models.base or None
         body = {"model": model, **PROBES[route](text), "cache_salt": salt}
         rank = server.replicas[0].rank
         headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}

@@ -2,20 +2,22 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from router.config.settings import Settings
+from router.fleet.catalog import UNLISTED_MODEL, Catalog
+from router.fleet.model_list import ModelList
 from router.fleet.server import Endpoint, Server
 from router.prompt.encoder import TokenizerSpec
-from router.prompt.fingerprint import Model
 from router.routing.constraint import Constraint
 from router.routing.engine_stats import EngineStats, set_effective_weights
 from router.routing.placement import Placer
 from router.routing.replica import Replica
 
+__all__ = ["UNLISTED_MODEL", "Fleet"]
+
 log = logging.getLogger(__name__)
 
-UNLISTED_MODEL = "unlisted"  # stands for any name, on servers that hide their models
 _MISSED_FOR_S = 600  # how long a model whose servers have left is 503, not 404
 _TICK_S = 0.25
 
@@ -25,70 +27,120 @@ class Fleet:
         self._settings = settings
         self._clock = clock
         self.placer = placer
+        self.catalog = Catalog()
+        self.models = self.catalog.models
         self.servers: dict[str, Server] = {}
         self.server_of: dict[Replica, Server] = {}
-        self.models: dict[str, Model] = {}
-        self.tokenizers: dict[str, TokenizerSpec] = {}  # by base model
         self.on_join: Callable[[Server], None] = lambda server: None
         self._found: dict[str, list[Endpoint]] = {}
-        self._candidates: dict[Constraint, list[Replica]] = {}
+        self._listed: dict[Server, ModelList] = {}  # as the catalog has them
         self._departed: dict[str, float] = {}
+        self._loading_bases: set[str] = set()  # models whose servers load adapters on first use
+        # Both hold until the next change. Adapters that the same servers list share their entries.
+        self._candidates: dict[Constraint, list[Replica]] = {}
+        self._meeting: dict[Hashable, list[Replica]] = {}
 
     async def run(self) -> None:
         """Ends ejections, and keeps weights in step with measured speeds and gradual starts."""
         while True:
             await asyncio.sleep(_TICK_S)
+            now = self._clock()
             for server in self.servers.values():
-                server.readmit_if_due(self._clock())
+                server.note_time(now)
             self._reweigh()
 
     def set_endpoints(self, source: str, endpoints: Iterable[Endpoint]) -> None:
         """Replaces what one source of discovery has found."""
         self._found[source] = list(endpoints)
         wanted = {e.name: e for found in self._found.values() for e in found}
-        for name, server in list(self.servers.items()):
-            if wanted.get(name) != server.endpoint:
-                server.note_left()
-                del self.servers[name]
-                self._departed.update(dict.fromkeys(server.models, self._clock()))
-                log.info("replica %s left the fleet", name)
+        gone = [s for name, s in self.servers.items() if wanted.get(name) != s.endpoint]
+        for server in gone:
+            server.note_left()
+            del self.servers[server.name]
+            self._unlist(server)
+            log.info("replica %s left the fleet", server.name)
         for name, endpoint in wanted.items():
             if name not in self.servers:
-                self.servers[name] = Server(endpoint, self._settings.health.ejection(), self)
+                self.servers[name] = Server(endpoint, self._settings.health, self)
                 self.on_join(self.servers[name])
-        self._refresh()
+        if gone:
+            self._update_members()
 
     def set_tokenizer(self, base: str, spec: TokenizerSpec) -> None:
-        self.tokenizers[base] = spec
-        self._refresh()
+        self.catalog.set_tokenizer(base, spec)
 
     def server_changed(self, server: Server) -> None:
-        self._refresh()
+        """Its state has changed, which decides whether it is a candidate."""
+        self._candidates.clear()
+        self._meeting.clear()
+        self.placer.on_room()
+
+    def server_reshaped(self, server: Server) -> None:
+        """Its models, its engines or their caches have changed."""
+        if server.has_left or not (server.models.cards or server.hides_models):
+            return
+        if (before := self._listed.get(server)) is not server.models:
+            self._listed[server] = server.models
+            self.catalog.add(server.models)
+            if before:
+                self.catalog.remove(before)
+        self._update_members()
 
     def cache_emptied(self, server: Server) -> None:
         for replica in server.replicas:
             self.placer.void(replica)
 
+    def note_adapter_loaded(self, server: Server) -> None:
+        """It has served a name that it did not list, so its like may do that too."""
+        server.ask_for_models()
+        if server.models.base not in self._loading_bases:
+            self._loading_bases.add(server.models.base)
+            self.server_changed(server)
+
+    def ask_for_report(self, replica: Replica) -> None:
+        if server := self.server_of.get(replica):
+            server.ask_for_metrics()
+
     def candidates(self, constraint: Constraint) -> list[Replica]:
+        """The replicas of the best standing among those that meet the constraint."""
         found = self._candidates.get(constraint)
         if found is None:
-            found = self._candidates[constraint] = self._meeting(constraint)
+            found = self._candidates[constraint] = self._shared(constraint, self._best)
         return found
 
+    def may_return(self, constraint: Constraint) -> bool:
+        """Whether a replica that is out of service, or still to be proved, would meet it."""
+        return bool(self._shared(constraint, self._awaited))
+
     def serving(self, model: str) -> list[Server]:
-        """The servers of a model, in any state; all servers for the empty name."""
+        """The servers that may serve a model, in any state; all servers for the empty name."""
+        if not model:
+            return list(self.servers.values())
+        lists, base = self.catalog.lists_with(model), self._loading_base(model)
         servers = self.servers.values()
-        return [s for s in servers if not model or model in s.models or s.hides_models]
+        return [s for s in servers if s.models in lists or s.hides_models or s.models.base == base]
+
+    def context_for(self, model: str, tokens: int) -> int:
+        """The context length to ask for: 0 if all the model's servers fit that many tokens, else
+        the shortest that does. If none does it is the longest, and that engine has the last word."""
+        if len(lengths := self.catalog.context_lengths) < 2 or tokens <= lengths[0]:
+            return 0
+        own = sorted({models.context_tokens for models in self.catalog.lists_with(model)} - {0})
+        fitting = next((length for length in own if length >= tokens), own[-1] if own else 0)
+        return 0 if not own or fitting == own[0] else fitting
 
     def is_expected(self, model: str) -> bool:
-        """Whether a model that nobody lists may only be waiting for its servers."""
-        left_at = self._departed.get(model)
-        return not self.models or (left_at is not None and self._clock() < left_at + _MISSED_FOR_S)
+        """Whether a model that no replica serves now may only be waiting for its servers."""
+        if not self.models or model in self._settings.models:
+            return True
+        if any(not server.is_usable for server in self.serving(model) if model):
+            return True
+        return self._clock() < self._departed.get(model, -_MISSED_FOR_S) + _MISSED_FOR_S
 
     @property
     def is_busy(self) -> bool:
         """Only our own requests count: to a router that is starting, every replica is new."""
-        return any(replica.own.requests for replica in self.server_of)
+        return any(replica.requests and replica.own.requests for replica in self.server_of)
 
     def failed(self, server: Server, cause: str) -> None:
         if server.note_failure(self._clock()):
@@ -96,49 +148,71 @@ class Fleet:
 
     def eject(self, server: Server, cause: str) -> bool:
         """Never takes out more than half of a model's live servers."""
-        alike = [s for s in self.serving(next(iter(server.models), "")) if s.health == "up"]
+        alike = [s for s in self.serving(server.models.base) if s.health == "up"]
         if server.ejected or 2 * (sum(s.ejected for s in alike) + 1) > len(alike):
             return False
         server.eject(cause, self._clock())
         return True
 
-    def _refresh(self) -> None:
-        self._candidates.clear()
-        known = [server for server in self.servers.values() if server.models or server.hides_models]
-        self.server_of = {replica: server for server in known for replica in server.replicas}
+    def _unlist(self, server: Server) -> None:
+        if models := self._listed.pop(server, None):
+            now = self._clock()
+            if names := self.catalog.remove(models):
+                recent = {n: at for n, at in self._departed.items() if now < at + _MISSED_FOR_S}
+                self._departed = recent | dict.fromkeys(names, now)
+
+    def _update_members(self) -> None:
+        listed = [server for server in self.servers.values() if server in self._listed]
+        self.server_of = {replica: server for server in listed for replica in server.replicas}
         self.placer.set_members(list(self.server_of))
-        self.models = {}
-        for server in known:
-            for name, card in server.models.items():
-                base = str(card.get("parent") or name)
-                self.models[name] = Model(name, base, self.tokenizers.get(base))
-            if server.hides_models:
-                self.models[UNLISTED_MODEL] = Model(UNLISTED_MODEL, UNLISTED_MODEL)
-        self._reweigh()
+        self.catalog.set_hidden(any(server.hides_models for server in listed))
+        self._candidates.clear()
+        self._meeting.clear()
 
     def _reweigh(self) -> None:
         by_model: dict[str, list[EngineStats]] = {}
         for server in self.servers.values():
             if server.state == "up":
-                model = next(iter(server.models), "")
-                by_model.setdefault(model, []).extend(server.engines.values())
+                by_model.setdefault(server.models.base, []).extend(server.engines.values())
         for engines in by_model.values():
             set_effective_weights(engines, self._clock(), self._settings.routing.slow_start_s)
 
-    def _meeting(self, constraint: Constraint) -> list[Replica]:
-        model, route, rank, holder = constraint
-        if route in self._settings.canary.trust_routes:
-            route = ""
+    def _loading_base(self, name: str) -> str | None:
+        """For an adapter, its base model, if that model's servers load adapters on first use."""
+        model = self.models.get(name)
+        is_adapter = model is not None and model.name != model.base
+        return model.base if model and is_adapter and model.base in self._loading_bases else None
+
+    def _shared(
+        self, constraint: Constraint, select: Callable[[list[Server], str], list[Server]]
+    ) -> list[Replica]:
+        model, route, rank, holder, context_tokens = constraint
+        lists = model and (self.catalog.lists_with(model), self._loading_base(model))
+        key = (select, lists, constraint[1:])
+        if key not in self._meeting:
+            replicas = {
+                server: [
+                    r
+                    for r in server.replicas
+                    if rank in (None, r.rank or 0) and holder in ("", r.name)
+                ]
+                for server in self.serving(model)
+                if server.models.fits(context_tokens)
+            }
+            route = "" if route in self._settings.canary.trust_routes else route
+            servers = select([server for server in replicas if replicas[server]], route)
+            self._meeting[key] = [replica for server in servers for replica in replicas[server]]
+        return self._meeting[key]
+
+    @staticmethod
+    def _best(servers: list[Server], route: str) -> list[Server]:
+        """A server that is ejected, or in doubt, is better than none."""
         able = [
-            server
-            for server in self.serving(model)
-            if server.is_live and (not route or server.verdicts.get(route) == "isolated")
+            s for s in servers if s.is_usable and (not route or s.verdicts.get(route) == "isolated")
         ]
-        # An ejected server is better than none.
-        preferred = [server for server in able if not server.ejected] or able
-        return [
-            replica
-            for server in preferred
-            for replica in server.replicas
-            if rank in (None, replica.rank or 0) and holder in ("", replica.name)
-        ]
+        live = [server for server in able if server.is_live]
+        return [server for server in live if not server.ejected] or live or able
+
+    @staticmethod
+    def _awaited(servers: list[Server], route: str) -> list[Server]:
+        return [s for s in servers if not route or s.verdicts.get(route) in (None, "isolated")]

@@ -10,7 +10,7 @@ from router.routing.engine_stats import EngineReport
 MAX_RANKS = 1024
 
 _SERIES = re.compile(
-    r"\n(?:vllm:(num_requests_(?:running|waiting)|kv_cache_usage_perc|engine_sleep_state"
+    r"\n(?:vllm:(num_requests_(?:running|waiting|waiting_by_reason)|kv_cache_usage_perc|engine_sleep_state"
     r"|cache_config_info|num_preemptions_total|prefix_cache_(?:hits|queries)_total"
     r"|(?:prompt|generation)_tokens_total|request_success_total"
     r"|request_(?:(?:prefill|queue|decode)_time_seconds|prefill_kv_computed_tokens)_(?:sum|count))"
@@ -23,7 +23,9 @@ _LABEL = re.compile(r'(\w{1,64})="([^"\\]*(?:\\.[^"\\]*)*)"')
 class EnginePage:
     values: Counter[str] = field(default_factory=Counter)  # absent series read as 0
     cache_tokens: int | None = None
+    is_sized_by_blocks: bool = False  # the size is blocks times their tokens, and was not given
     block_tokens: int | None = None
+    match_tokens: int | None = None  # a hit is a whole number of these
     caching: bool | None = None
     asleep: bool = False
 
@@ -33,6 +35,7 @@ class EnginePage:
             waiting=self.values["num_requests_waiting"],
             prefill_tokens=self.values["request_prefill_kv_computed_tokens_sum"],
             prefill_seconds=self.values["request_prefill_time_seconds_sum"],
+            deferred=self.values.get("deferred"),
             prefills=self.values["request_prefill_time_seconds_count"],
         )
 
@@ -70,6 +73,9 @@ def parse_metrics(text: str) -> MetricsPage:
             _read_geometry(engine, labels)
         elif name == "engine_sleep_state":
             engine.asleep |= labels.get("sleep_state") == "awake" and not value
+        elif name == "num_requests_waiting_by_reason":
+            is_deferred = labels.get("reason") != "capacity"
+            engine.values["deferred"] += value * is_deferred  # type: ignore[assignment]
         else:
             engine.values[name] += value  # type: ignore[assignment]
     return page
@@ -85,10 +91,12 @@ def has_restarted(before: MetricsPage, page: MetricsPage) -> bool:
 def _read_geometry(engine: EnginePage, labels: dict[str, str]) -> None:
     engine.caching = labels.get("enable_prefix_caching") != "False"
     engine.block_tokens = _whole(labels.get("block_size", ""))
+    engine.match_tokens = _whole(labels.get("prefix_match_unit", "")) or engine.block_tokens
     blocks = _whole(labels.get("num_gpu_blocks", ""))
     engine.cache_tokens = _whole(labels.get("kv_cache_size_tokens", ""))
     if engine.cache_tokens is None and blocks and engine.block_tokens:
         engine.cache_tokens = blocks * engine.block_tokens
+        engine.is_sized_by_blocks = True
 
 
 def _whole(text: str) -> int | None:

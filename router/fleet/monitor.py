@@ -1,9 +1,15 @@
-"""Polls one server for its health, models and metrics, for as long as it matters."""
+"""Polls one server for its health, models and metrics, for as long as it matters.
+
+A probe that is slow is not given up at `health.timeout_s`, since a late answer still shows that the
+server is alive.
+"""
 
 import asyncio
+import contextlib
 import json
 import logging
 import random
+import re
 import time
 
 import aiohttp
@@ -11,19 +17,26 @@ import aiohttp
 from router.config.settings import HealthSettings
 from router.fleet.fleet import Fleet
 from router.fleet.metrics_page import parse_metrics
+from router.fleet.model_list import NO_MODELS, list_of, read_model_list
 from router.fleet.server import Server
+from router.fleet.shortage import shortage_in
 
 log = logging.getLogger(__name__)
 
 _MODELS_EVERY_S = 5.0
-_SCRAPES_PER_S = 100  # over the whole fleet; a large one is polled less often
+_SCRAPES_PER_S, _LISTS_PER_S = 100, 25  # over the whole fleet; a large one is polled less often
 _MAX_PAGE_BYTES = 16 << 20
+_GIVE_UP_AFTER = 10  # times `timeout_s`
+# A scrape costs vLLM's API server about 10 ms, so those that the queue asks for are rationed.
+_EARLY_GAP_S, _EARLY_PER_S, _EARLY_BURST = 0.05, 2, 12
+_VERSION = re.compile(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?")
 
 
 class ProbeFailed(Exception):
-    def __init__(self, cause: str, status: int = 0, timed_out: bool = False) -> None:
+    def __init__(self, cause: str, status: int = 0, is_conclusive: bool = True) -> None:
+        """A timeout, or the router's own lack of files, says nothing certain of the server."""
         super().__init__(cause)
-        self.status, self.timed_out = status, timed_out
+        self.status, self.is_conclusive = status, is_conclusive
 
 
 class Monitor:
@@ -31,100 +44,173 @@ class Monitor:
         self, server: Server, fleet: Fleet, http: aiohttp.ClientSession, settings: HealthSettings
     ) -> None:
         self._server, self._fleet, self._http, self._settings = server, fleet, http, settings
-        self._timeouts = 0
-        self._models_at = 0.0
+        self._check_s = 0.0  # how long the last health check took
+        self._described_life = -1
+        self._version_is_read = False
+        self._listed_at = 0.0
         self._scrape_failing = False
+        self._scraping: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        # Apart, so that a hung metrics page cannot delay a health check.
-        await asyncio.gather(self._watch_health(), self._watch_metrics())
+        # A fleet that is found all at once is not probed all at once.
+        await asyncio.sleep(random.uniform(0, (len(self._fleet.servers) - 1) / _SCRAPES_PER_S / 2))
+        try:
+            # Apart, so that a hung metrics page cannot delay a health check.
+            await asyncio.gather(self._watch_health(), self._watch_metrics())
+        finally:
+            if self._scraping:
+                self._scraping.cancel()
 
     def _matters(self) -> bool:
         """A server that has left is watched until its streams end, in case it freezes."""
         return not self._server.has_left or any(r.own.requests for r in self._server.replicas)
 
-    async def _pause(self) -> None:
+    async def _pause(self, unless: asyncio.Event) -> None:
         interval = max(self._settings.interval_s, len(self._fleet.servers) / _SCRAPES_PER_S)
-        await asyncio.sleep(interval * random.uniform(0.9, 1.1))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(interval * random.uniform(0.9, 1.1)):
+                await unless.wait()
 
     async def _watch_health(self) -> None:
+        server = self._server
         while self._matters():
             try:
                 await self._check()
-                self._timeouts = 0
             except ProbeFailed as failure:
-                # One slow answer is forgiven: a busy API server gives those.
-                self._timeouts = self._timeouts + 1 if failure.timed_out else 0
-                if self._timeouts != 1:
-                    self._server.note_down(str(failure), frozen=failure.timed_out)
-            await self._pause()
+                if failure.is_conclusive:
+                    server.note_down(str(failure), time.monotonic() if failure.status else None)
+            await self._pause(unless=server.models_wanted)
+            if server.models_wanted.is_set():
+                await asyncio.sleep(_EARLY_GAP_S)
+                server.models_wanted.clear()
+                self._listed_at = 0.0
 
     async def _watch_metrics(self) -> None:
+        server, rationed_until = self._server, 0.0
         while self._matters():
-            await self._pause()
-            if self._server.health == "up":
+            await self._pause(unless=server.metrics_wanted)
+            if server.metrics_wanted.is_set():
+                now, gap_s = time.monotonic(), max(1 / _EARLY_PER_S, len(self._fleet.servers) / 100)
+                rationed_until = max(rationed_until, now - _EARLY_BURST / _EARLY_PER_S) + gap_s
+                await asyncio.sleep(max(_EARLY_GAP_S, rationed_until - now))
+            if server.health == "up" or server.is_usable:
                 await self._scrape()
+            server.metrics_wanted.clear()
 
     async def _check(self) -> None:
         server = self._server
         try:
-            await self._get("/health")
+            await self._ask_health()
         except ProbeFailed as failure:
             if not 400 <= failure.status < 500:  # a proxy in front may not pass this route
                 raise
-        if server.health != "up":
+        if self._described_life != server.life or server.health in ("unknown", "down"):
+            await self._read_version()
             await self._scrape()
             await self._list_models()
+            self._described_life = server.life
+        if server.health != "up":
             server.note_up(time.monotonic(), self._fleet.is_busy)
-        elif time.monotonic() > self._models_at + _MODELS_EVERY_S:
-            await self._list_models()
+        every_s = max(_MODELS_EVERY_S, len(self._fleet.servers) / _LISTS_PER_S)
+        if time.monotonic() > self._listed_at + every_s:
+            with contextlib.suppress(ProbeFailed):  # the last list is better than none
+                await self._list_models(self._patience_s)
+            if not self._version_is_read:
+                await self._read_version()
 
-    async def _list_models(self) -> None:
-        server = self._server
-        hidden = False
+    @property
+    def _patience_s(self) -> float:
+        return 2 * max(self._settings.timeout_s, self._check_s)
+
+    async def _ask_health(self) -> None:
+        """A server is frozen once it is quiet for much longer than its last check took."""
+        server, began, patience_s = self._server, time.monotonic(), self._patience_s
+        loop = asyncio.get_running_loop()
+        timers = []
+
+        def check_for_silence() -> None:
+            if time.monotonic() - server.progress_at >= patience_s:
+                server.note_frozen(time.monotonic())
+            timers.append(loop.call_later(patience_s / 4, check_for_silence))
+
+        timers.append(loop.call_later(patience_s, check_for_silence))
         try:
-            cards = json.loads(await self._get("/v1/models"))["data"]
-            models = {card["id"]: card for card in cards if isinstance(card["id"], str)}
+            await self._get("/health")
+            self._check_s = time.monotonic() - began
+        finally:
+            timers[-1].cancel()
+
+    async def _read_version(self) -> None:
+        self._version_is_read = True
+        try:
+            page = await self._get("/version", self._patience_s)
+            found = _VERSION.match(json.loads(page)["version"])
+        except ProbeFailed as failure:
+            found, self._version_is_read = None, 400 <= failure.status < 500
         except (ValueError, LookupError, TypeError, RecursionError):
+            found = None
+        self._server.note_version(tuple(int(n or 0) for n in found.groups()) if found else None)
+
+    async def _list_models(self, timeout_s: float | None = None) -> None:
+        server, hidden, self._listed_at = self._server, False, time.monotonic()
+        try:
+            models = read_model_list(await self._get("/v1/models", timeout_s))
+        except ValueError:
             raise ProbeFailed("/v1/models did not answer with a list of models") from None
         except ProbeFailed as failure:
             if failure.status not in (401, 403):
                 raise
             # Callers may hold the key that we lack, so the server is still used.
             hidden, name = True, server.page.model_name
-            models = {name: {"id": name, "root": name}} if name else {}
+            models = list_of({"id": name, "root": name}) if name else NO_MODELS
         if hidden and not server.hides_models:
             log.warning(
                 "replica %s refuses /v1/models, so it is sent requests for any model; "
                 "set WARMROUTE_UPSTREAM_API_KEY to its --api-key",
                 server.name,
             )
-        if not models and not hidden:
+        if not models.cards and not hidden:
             raise ProbeFailed("/v1/models lists no model")
-        self._models_at = time.monotonic()
         server.note_models(models, hidden)
 
     async def _scrape(self) -> None:
-        server = self._server
-        booked = {rank: engine.booked() for rank, engine in server.engines.items()}
+        """Waits `timeout_s` at most. A page that comes later is still read."""
+        if self._scraping is None:
+            self._scraping = asyncio.create_task(self._read_metrics())
+        scraping = self._scraping
+        await asyncio.wait([scraping], timeout=self._settings.timeout_s)
+        if scraping.done():
+            self._scraping = None
+            scraping.result()
+        else:
+            self._lose_metrics("/metrics did not answer in time")
+
+    async def _read_metrics(self) -> None:
+        server, began = self._server, time.monotonic()
+        booked = {number: engine.booked() for number, engine in server.engines.items()}
         try:
             page = parse_metrics((await self._get("/metrics")).decode(errors="replace"))
         except ProbeFailed as failure:
-            if not self._scrape_failing:
-                log.warning("replica %s is used without its metrics: %s", server.name, failure)
-            self._scrape_failing = True
-            server.note_no_metrics()
+            self._lose_metrics(str(failure))
             return
-        self._scrape_failing, life = False, server.life
-        server.note_metrics(page, booked, time.monotonic())
-        if server.life != life:
-            self._models_at = 0.0  # it has restarted, perhaps with other models
+        now = time.monotonic()
+        server.note_metrics(page, booked, now)
+        if now - began > self._settings.timeout_s:
+            server.note_no_metrics()  # its counters are good, and its gauges are too old
+        else:
+            self._scrape_failing = False
 
-    async def _get(self, path: str) -> bytes:
+    def _lose_metrics(self, cause: str) -> None:
+        if not self._scrape_failing:
+            log.warning("replica %s is used without its metrics: %s", self._server.name, cause)
+        self._scrape_failing = True
+        self._server.note_no_metrics()
+
+    async def _get(self, path: str, timeout_s: float | None = None) -> bytes:
         url = self._server.endpoint.url + path
         try:
             async with (
-                asyncio.timeout(self._settings.timeout_s),
+                asyncio.timeout(timeout_s or _GIVE_UP_AFTER * self._settings.timeout_s),
                 self._http.get(url, allow_redirects=False) as reply,
             ):
                 if reply.status != 200:
@@ -134,8 +220,9 @@ class Monitor:
                     page += chunk
                 return bytes(page)
         except TimeoutError:
-            raise ProbeFailed(f"{path} did not answer in time", timed_out=True) from None
+            raise ProbeFailed(f"{path} did not answer in time", is_conclusive=False) from None
         except aiohttp.ClientConnectorError as error:
-            raise ProbeFailed(f"cannot connect: {error.os_error.strerror or error}") from None
+            cause = f"cannot connect: {error.os_error.strerror or error}"
+            raise ProbeFailed(cause, is_conclusive=not shortage_in(error.os_error)) from None
         except aiohttp.ClientError as error:
             raise ProbeFailed(f"{path} failed: {type(error).__name__}") from None

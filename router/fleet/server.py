@@ -3,17 +3,23 @@
 Only the server writes its own state. The monitor, the canary, the fleet and attempts tell it what
 they have seen, through the `note_` methods, and it tells the fleet when that changes which requests
 it can take.
+
+Health follows evidence. A token or a moving counter outranks a slow probe, and a server that has
+only just begun to fail its probes is in doubt: it is still used where there is no other.
 """
 
+import asyncio
 import logging
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from yarl import URL
 
-from router.fleet.metrics_page import MetricsPage, has_restarted
+from router.config.settings import HealthSettings
+from router.fleet.metrics_page import EnginePage, MetricsPage, has_restarted
+from router.fleet.model_list import NO_MODELS, ModelList
 from router.routing.engine_stats import EngineStats
-from router.routing.outliers import EjectionRules, Outlier
+from router.routing.outliers import Outlier
 from router.routing.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -22,6 +28,8 @@ Health = Literal["unknown", "up", "down", "frozen"]
 Verdict = Literal["isolated", "absent", "ignores_salt", "leaks"]
 
 _PROGRESS = ("generation_tokens_total", "prompt_tokens_total", "kv_cache_usage_perc")
+_IN_DOUBT_FOR_S = 10.0  # after the first failed health check
+_BLOCKS_BY_RANK_SINCE = (0, 21)  # earlier versions give every rank the sum over all of them
 
 
 @dataclass(frozen=True)
@@ -41,11 +49,12 @@ def endpoint_name(url: str) -> str:
 
 class Listener(Protocol):
     def server_changed(self, server: "Server") -> None: ...
+    def server_reshaped(self, server: "Server") -> None: ...
     def cache_emptied(self, server: "Server") -> None: ...
 
 
 class Server:
-    def __init__(self, endpoint: Endpoint, rules: EjectionRules, listener: Listener) -> None:
+    def __init__(self, endpoint: Endpoint, settings: HealthSettings, listener: Listener) -> None:
         self.endpoint = endpoint
         self.name = endpoint.name
         self.url = URL(endpoint.url)
@@ -56,7 +65,8 @@ class Server:
         self.ejected = False
         self.has_left = False
         self.progress_at = 0.0  # when it last sent a byte or moved a counter
-        self.models: dict[str, dict[str, Any]] = {}  # its /v1/models entries
+        self.version: tuple[int, ...] | None = None  # vLLM's, if it says
+        self.models = NO_MODELS
         self.hides_models = False  # /v1/models wants a key that the router lacks
         self.page = MetricsPage()
         self.is_scraped = False  # the page is current, and has an engine's counters
@@ -64,8 +74,11 @@ class Server:
         self.verdicts: dict[str, Verdict] = {}  # the canary's, by route, in this life
         self.canary_has_run = False
         self.engines: dict[int | None, EngineStats] = {}  # by the number in its metrics
+        self.metrics_wanted, self.models_wanted = asyncio.Event(), asyncio.Event()  # ahead of time
         self._listener = listener
-        self._outlier = Outlier(rules)
+        self._outlier = Outlier(settings.ejection())
+        self._stalled_after_s = settings.stalled_after_s
+        self._in_doubt_until: float | None = None
         self._set_engines([0])
 
     @property
@@ -86,34 +99,72 @@ class Server:
 
     @property
     def is_live(self) -> bool:
-        """Whether it may be sent requests, if only for want of a better server."""
         return self.state in ("up", "ejected")
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether it may be sent requests, if only for want of a better server."""
+        is_in_doubt = self._in_doubt_until is not None and not (self.has_left or self.asleep)
+        return is_in_doubt or self.is_live
+
+    def ask_for_metrics(self) -> None:
+        self.metrics_wanted.set()
+
+    def ask_for_models(self) -> None:
+        self.models_wanted.set()
 
     def note_left(self) -> None:
         self.has_left = True
 
     def note_up(self, now: float, joins_busy_fleet: bool) -> None:
-        if joins_busy_fleet:
+        if joins_busy_fleet and self._in_doubt_until is None:
             self._start_gradually(now)
-        self.health, self.problem = "up", ""
-        log.info("replica %s is up, serving %s", self.name, ", ".join(self.models))
+        self.health, self.problem, self._in_doubt_until = "up", "", None
+        log.info("replica %s is up, serving %s", self.name, self.models.base)
         self._listener.server_changed(self)
 
-    def note_down(self, cause: str, *, frozen: bool = False) -> None:
-        was, self.health, self.problem = self.health, "frozen" if frozen else "down", cause
-        self._begin_life()
-        if was in ("up", "unknown"):
-            log.warning("replica %s is down: %s", self.name, cause)
+    def note_down(self, cause: str, answered_at: float | None = None) -> None:
+        """`answered_at` is given if something still answers at its address, with an error."""
+        was = self.health, self.is_usable, bool(self.verdicts)
+        if answered_at is None:
+            self._in_doubt_until = None
+        elif self.health == "up":
+            self._in_doubt_until = answered_at + _IN_DOUBT_FOR_S
+        # Only its metrics can show that it is still the same process.
+        if self._in_doubt_until is None or not self.is_scraped:
+            self._begin_life()
+        self._fall("down", cause)
+        if was != (self.health, self.is_usable, bool(self.verdicts)):
             self._listener.server_changed(self)
 
-    def note_models(self, models: dict[str, dict[str, Any]], hidden: bool) -> None:
-        changed = list(models) != list(self.models) or hidden != self.hides_models
-        self.models, self.hides_models = models, hidden
-        limits = [card.get("max_model_len") for card in models.values()]
-        for replica in self.replicas:
-            replica.max_prompt_tokens = next((n for n in limits if isinstance(n, int)), None)
-        if changed:
+    def note_frozen(self, now: float) -> None:
+        if self.health in ("up", "unknown"):
+            self._in_doubt_until = now + self._stalled_after_s if self.health == "up" else None
+            self._fall("frozen", "/health did not answer in time")
             self._listener.server_changed(self)
+
+    def note_time(self, now: float) -> None:
+        """Ends an ejection, or the benefit of the doubt, when its time is up."""
+        if self.ejected and not self._outlier.is_ejected(now):
+            self.ejected, self.problem = False, "" if self.health == "up" else self.problem
+            self._listener.server_changed(self)
+        if self._in_doubt_until is not None and now > self._in_doubt_until:
+            self._in_doubt_until = None
+            self._begin_life()
+            self._listener.server_changed(self)
+
+    def note_version(self, version: tuple[int, ...] | None) -> None:
+        is_news, self.version = version != self.version, version
+        if is_news and (self.verdicts or self.is_usable):
+            self._begin_life()  # the canary judges by the version too
+            self._listener.server_changed(self)
+
+    def note_models(self, models: ModelList, hidden: bool) -> None:
+        if models is not self.models or hidden != self.hides_models:
+            self.models, self.hides_models = models, hidden
+            for replica in self.replicas:
+                replica.has_adapters = models.has_adapters
+            self._listener.server_reshaped(self)
 
     def note_metrics(self, page: MetricsPage, booked: dict[int | None, int], now: float) -> None:
         """`booked` is each engine's booked requests when the page was asked for."""
@@ -125,23 +176,24 @@ class Server:
             self._begin_life()
             self._listener.cache_emptied(self)
             self._start_gradually(now)
+            self.ask_for_models()
         if any(page.total(series) != before.total(series) for series in _PROGRESS):
-            self.progress_at = now
+            self.note_progress(now)
         if page.engines:
             self._set_engines(sorted(page.engines))
         for number, shown in page.engines.items():
             key = number if len(page.engines) > 1 else None
             replica = self.engines[key].replica
             replica.incarnation = self.endpoint.uid + page.started
-            size = self.endpoint.cache_tokens or shown.cache_tokens or replica.cache_tokens
+            size = self.endpoint.cache_tokens or self._cache_tokens(shown) or replica.cache_tokens
             replica.cache_tokens = 0 if shown.caching is False else size
-            replica.block_tokens = shown.block_tokens or replica.block_tokens
+            replica.block_tokens = shown.match_tokens or replica.block_tokens
             self.engines[key].observe(shown.report(), booked.get(key, 0))
         if shape != self._shape():
             if self.asleep:
                 log.warning("replica %s is asleep and gets no requests", self.name)
                 self._listener.cache_emptied(self)  # sleeping discards the cache
-            self._listener.server_changed(self)
+            self._listener.server_reshaped(self)
 
     def note_no_metrics(self) -> None:
         self.is_scraped = False
@@ -161,9 +213,11 @@ class Server:
 
     def note_progress(self, now: float) -> None:
         self.progress_at = now
+        if self.health == "frozen" and self._in_doubt_until is not None:
+            self.note_up(now, joins_busy_fleet=False)
 
     def note_success(self, now: float) -> None:
-        self.progress_at = now
+        self.note_progress(now)
         self._outlier.succeeded(now)
 
     def note_failure(self, now: float) -> bool:
@@ -176,10 +230,14 @@ class Server:
         log.warning("replica %s is ejected for %.0f s: %s", self.name, seconds, cause)
         self._listener.server_changed(self)
 
-    def readmit_if_due(self, now: float) -> None:
-        if self.ejected and not self._outlier.is_ejected(now):
-            self.ejected, self.problem = False, ""
-            self._listener.server_changed(self)
+    def _fall(self, health: Health, cause: str) -> None:
+        if self.health in ("up", "unknown"):
+            log.warning("replica %s is down: %s", self.name, cause)
+        self.health, self.problem = health, cause
+
+    def _cache_tokens(self, shown: EnginePage) -> int | None:
+        is_sum = shown.is_sized_by_blocks and (self.version or (0,)) < _BLOCKS_BY_RANK_SINCE
+        return shown.cache_tokens and shown.cache_tokens // (len(self.engines) if is_sum else 1)
 
     def _begin_life(self) -> None:
         """Whatever answers here next may be another version of vLLM, so it must be proved anew."""
@@ -191,15 +249,20 @@ class Server:
             engine.start_gradually(now)
 
     def _shape(self) -> object:
-        return self.life, self.asleep, [(r, r.cache_tokens) for r in self.replicas]
+        return self.life, self.asleep, [(r, r.cache_tokens, r.block_tokens) for r in self.replicas]
 
     def _set_engines(self, numbers: list[int]) -> None:
         """A lone engine is addressed without the rank header, whatever its number."""
         wanted: list[int | None] = [None] if len(numbers) < 2 else list(numbers)
         self.engines = {n: self.engines.get(n) or self._new_engine(n) for n in wanted}
+        # The header counts from this server's first engine. Under hybrid load balancing, the
+        # metrics count from the first engine of all the servers.
+        for rank, (number, engine) in enumerate(self.engines.items()):
+            engine.replica.rank = None if number is None else rank
 
     def _new_engine(self, number: int | None) -> EngineStats:
         name = self.name if number is None else f"{self.name}#{number}"
-        replica = Replica(name, weight=self.endpoint.weight, rank=number)
+        replica = Replica(name, weight=self.endpoint.weight)
+        replica.has_adapters = self.models.has_adapters
         replica.cache_tokens = self.endpoint.cache_tokens or replica.cache_tokens
         return EngineStats(replica)

@@ -68,8 +68,8 @@ class TokenizerLoader:
         )
 
     def _roots(self, base: str) -> list[str]:
-        cards = [server.models.get(base, {}) for server in self._fleet.serving(base)]
-        roots = [card["root"] for card in cards if isinstance(card.get("root"), str)]
+        cards = [server.models.cards.get(base) for server in self._fleet.serving(base)]
+        roots = [card.root for card in cards if card and card.root]
         # A bare alias such as "llama" could name a stranger's model on the Hub.
         return list(dict.fromkeys([*roots, base] if "/" in base else roots))
 

@@ -46,6 +46,8 @@ class Batch(msgspec.Struct, omit_defaults=True):
     decided_at: float  # Unix time of its oldest hint
     hints: list[Hint] = []
     loads: dict[str, tuple[_Count, _Count, _Count]] = {}
+    # By model, the highest class of tenant that waits in its router's queue.
+    waiting: dict[str, int] = {}
     # A heartbeat lists all of its router's load, and its fingerprint schemes.
     heartbeat: bool = False
     schemes: dict[str, str] = {}

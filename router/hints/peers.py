@@ -1,17 +1,20 @@
 """Applies what other routers have written to this router's own view."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from router.hints.format import RECORDED, TAKEN_BACK, VOIDED, Batch, Hint
-from router.routing.placement import Placer
+from router.routing.constraint import Constraint
+from router.routing.dispatch import Dispatcher
 from router.routing.replica import NO_LOAD, Load, Replica
 
 log = logging.getLogger(__name__)
 
 SILENT_FOR_S = 3.0  # three heartbeats
 MAX_PEERS = 1024
+MAX_WAITING_MODELS = 16
 
 
 @dataclass
@@ -20,11 +23,13 @@ class _Peer:
     sequence: int = 0
     loaded: set[Replica] = field(default_factory=set)
     differing_models: set[str] = field(default_factory=set)
+    waiting: dict[str, int] = field(default_factory=dict)
 
 
 class Peers:
-    def __init__(self, placer: Placer) -> None:
-        self._placer = placer
+    def __init__(self, dispatcher: Dispatcher, models: Container[str]) -> None:
+        self._models = models
+        self._dispatcher, self._placer = dispatcher, dispatcher.placer
         self._peers: dict[str, _Peer] = {}
 
     def __len__(self) -> int:
@@ -57,6 +62,9 @@ class Peers:
             if replica := self._placer.replicas.get(name):
                 replica.set_other(batch.router, Load(*load))
                 peer.loaded.add(replica)
+        if batch.waiting != peer.waiting or (batch.heartbeat and batch.waiting):
+            peer.waiting = batch.waiting
+            self._merge_waiting()
         self._placer.on_room()
         return missed
 
@@ -64,6 +72,17 @@ class Peers:
         for router, peer in list(self._peers.items()):
             if now - peer.heard_at > SILENT_FOR_S:
                 self._unload(router, self._peers.pop(router))
+                self._merge_waiting()
+
+    def _merge_waiting(self) -> None:
+        """Tells the gate where a higher class waits in another router, so that ours give way."""
+        highest: dict[Replica, int] = {}
+        for peer in self._peers.values():
+            for model, priority in islice(peer.waiting.items(), MAX_WAITING_MODELS):
+                if model in self._models:
+                    for replica in self._dispatcher.candidates(Constraint(model)):
+                        highest[replica] = min(priority, highest.get(replica, priority))
+        self._dispatcher.gate.peer_priorities = highest
 
     def _apply(self, replica: Replica, hint: Hint) -> None:
         occupancy = self._placer.occupancy

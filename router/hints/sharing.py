@@ -9,6 +9,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable
+from operator import itemgetter
 from typing import Any
 
 from redis.asyncio import Redis
@@ -18,9 +19,10 @@ from router.fleet.fleet import Fleet
 from router.hints.client import FAILURES, Address
 from router.hints.format import EXPIRY_S, EntryId, Keys, encode, entry_id, read_batch
 from router.hints.outbox import Outbox
-from router.hints.peers import SILENT_FOR_S, Peers
+from router.hints.peers import MAX_WAITING_MODELS, SILENT_FOR_S, Peers
 from router.hints.snapshots import Snapshots
 from router.prompt.chain import STRIDE, WIDTH
+from router.routing.dispatch import Dispatcher
 from router.routing.policies import Warm
 from router.telemetry.metrics import Metrics
 
@@ -36,11 +38,14 @@ _ENTRY_OVERHEAD_BYTES = 32
 
 
 class Sharing:
-    def __init__(self, settings: Settings, fleet: Fleet, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: Settings, fleet: Fleet, dispatcher: Dispatcher, metrics: Metrics
+    ) -> None:
         self._address, self._keys = Address(settings), Keys(settings.pool)
         self._fleet, self._placer, self._metrics = fleet, fleet.placer, metrics
         self.outbox = self._placer.listener = Outbox(metrics.hints)
-        self.peers = Peers(self._placer)
+        self.peers = Peers(dispatcher, fleet.models)
+        self._queue = dispatcher.queue
         self.is_up: bool | None = None  # None until the first attempt ends
         self._snapshots = Snapshots(
             self._keys, self._placer, self.peers, self.outbox, metrics.hints
@@ -123,6 +128,8 @@ class Sharing:
 
     async def _send(self, redis: Redis, heartbeat: bool) -> EntryId:
         batch = self.outbox.take()
+        classes = sorted(self._queue.highest_classes().items(), key=itemgetter(1))
+        batch.waiting = dict(classes[:MAX_WAITING_MODELS])
         if heartbeat:
             replicas = self._fleet.server_of
             batch.heartbeat, batch.schemes = True, self._schemes()
@@ -177,4 +184,5 @@ class Sharing:
             await self._snapshots.save_changed(redis, lambda: self._position)
 
     def _schemes(self) -> dict[str, str]:
-        return {name: model.scheme for name, model in self._fleet.models.items()}
+        """An adapter has the scheme of its base model."""
+        return {name: m.scheme for name, m in self._fleet.models.items() if m.name == m.base}

@@ -3,33 +3,37 @@
 import time
 from collections import deque
 
-from aiohttp import StreamReader, web
+from aiohttp import StreamReader
 
-from router.api.events import error_status
+from router.api.events import opening_error, split_comments
 from router.decision.decision import Decision
 from router.decision.request import RANK_HEADER
 from router.decision.retries import Cause
 from router.proxy.connections import Connections
+from router.proxy.headers import reply_headers
+from router.proxy.reply import Reply
 from router.proxy.wire.splice import Splice
 from router.proxy.wire.upstream import BROKEN, Connection, ReplyHead
 
 HELD_REPLY_BYTES = 1 << 20  # a plain reply up to this size is read whole, so a cut one is retried
 
 _ONE_WRITE_BYTES = 1 << 20
+_LONGEST_ERROR_BYTES = 256 << 20
+_CROSSING_S = 0.25  # a close that crossed our request on the wire arrives within this
 
 
 class Attempt:
     __slots__ = ("_connection", "_connections", "_reads", "_reads_noticed", "_splice", "aborted",
-                 "active_at", "decision", "first", "head", "http", "is_answering", "is_stream",
-                 "payload", "server")  # fmt: skip
+                 "active_at", "decision", "first", "head", "is_answering", "is_stream", "payload",
+                 "reply", "server")  # fmt: skip
 
     head: ReplyHead
     payload: StreamReader
     first: bytes  # what `start` has read of the reply's body
     is_stream: bool
 
-    def __init__(self, http: web.BaseRequest, decision: Decision, connections: Connections) -> None:
-        self.http, self.decision, self.server = http, decision, decision.server
+    def __init__(self, reply: Reply, decision: Decision, connections: Connections) -> None:
+        self.reply, self.decision, self.server = reply, decision, decision.server
         self._connections = connections
         self._connection: Connection | None = None
         self._splice: Splice | None = None
@@ -41,33 +45,46 @@ class Attempt:
     @property
     def status(self) -> int:
         """A stream that opens with an error event has failed, whatever its head says."""
-        return (self.is_stream and error_status(self.first)) or self.head.code
+        return (self.is_stream and opening_error(self.first)) or self.head.code
+
+    @property
+    def is_relayed(self) -> bool:
+        """Whether its reply has begun to go to the client, so that the request cannot move."""
+        return self._reads > 0
 
     @property
     def chunks(self) -> int:
         return self._reads + (self._splice.events if self._splice else 0)
 
     async def start(self, header_lines: list[bytes]) -> Cause | None:
-        """Gets the reply's head and first bytes, or says why not. The client is sent nothing."""
+        """Gets the reply's head and first bytes, or says why not. Only comments reach the client."""
         reused = self._connections.reuse(self.server)
-        # The replica may close an idle connection just as it is used, which is nobody's fault.
         if reused is None or not await self._ask(reused, header_lines):
+            # The replica may close an idle connection just as it is used, which is nobody's fault.
+            # After longer than that takes, it may have begun the work.
+            if reused is not None and time.monotonic() - self.active_at > _CROSSING_S:
+                return self.aborted or "stale"
             if self.aborted:
                 return self.aborted
             try:
                 fresh = await self._connections.open(self.server)
+            except TimeoutError:
+                return "unreachable"
             except OSError:
                 return "refused" if reused is None else "reset"
             if self.aborted or not await self._ask(fresh, header_lines):
                 fresh.abort()
                 return self.aborted or "reset"
         self.is_stream = self.head.headers.get("Content-Type", "").startswith("text/event-stream")
+        self.is_stream &= self.head.code < 300
         try:
             self.first = self.payload.read_nowait()
-            if not self.payload.at_eof():
-                self.first = await self._read_first()
+            if not (self.payload.at_eof() or self.is_stream):
+                self.first = await self._read_plain()
         except BROKEN:
             return self.aborted or "reset"
+        if self.is_stream:
+            await self._await_first_event()
         if not self.aborted:
             self._reads += 1
         return self.aborted
@@ -77,7 +94,7 @@ class Attempt:
         self.is_answering = True
         self.decision.saw_first_token()
         if may_splice:
-            self._splice = Splice(self.http, self.decision.parsed.salt, recent)
+            self._splice = Splice(self.reply.http, self.decision.parsed.salt, recent)
 
     async def read(self) -> bytes:
         """The next bytes that are not spliced, or none at the end. `aborted` tells of a cut."""
@@ -90,7 +107,8 @@ class Attempt:
         except BROKEN:
             self.abort("reset")
             return b""
-        self._reads += 1
+        if not (self.is_stream and data.startswith(b":")) or split_comments(data)[1]:
+            self._reads += 1
         return data
 
     def has_moved(self, now: float) -> bool:
@@ -125,19 +143,35 @@ class Attempt:
             return False
         return True
 
-    async def _read_first(self) -> bytes:
-        payload = self.payload
-        parts = [self.first or await payload.readany()]
-        size = len(parts[0])
-        while not (self.is_stream or payload.at_eof() or size > HELD_REPLY_BYTES):
+    async def _read_plain(self) -> bytes:
+        """An error is always read whole, since it has to be searched for secrets."""
+        payload, parts, size = self.payload, [self.first], len(self.first)
+        is_error = self.head.code >= 300
+        while not payload.at_eof() and (is_error or size <= HELD_REPLY_BYTES):
             parts.append(await payload.readany())
             size += len(parts[-1])
+            if size > _LONGEST_ERROR_BYTES:
+                raise ConnectionAbortedError
         return b"".join(parts)
+
+    async def _await_first_event(self) -> None:
+        """Comments go on to the client, whose own proxies may need them."""
+        while True:
+            comments, self.first = split_comments(self.first)
+            if comments and self.head.code == 200:
+                await self.reply.keep_alive(comments, reply_headers(self.head))
+            if (self.first and not self.first.startswith(b":")) or self.payload.at_eof():
+                break
+            try:
+                self.first += await self.payload.readany()
+            except BROKEN:
+                self.abort("reset")
+                break
 
     def _request(self, header_lines: list[bytes]) -> list[bytes]:
         decision, server = self.decision, self.server
         request, body = decision.request, decision.body_parts()
-        target = server.base_path + self.http.rel_url.raw_path_qs
+        target = server.base_path + self.reply.http.rel_url.raw_path_qs
         head = (
             f"{request.route.method} {target} HTTP/1.1\r\nHost: {server.authority}\r\n"
             f"X-Request-Id: {request.record.request_id}\r\n"

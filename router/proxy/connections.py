@@ -1,20 +1,31 @@
 """Keeps connections to replicas alive between requests."""
 
 import asyncio
+import logging
+import math
+import random
 import ssl
+import time
 from collections import deque
 from functools import cached_property
 
+from router.api.errors import ApiError
 from router.fleet.server import Server
+from router.fleet.shortage import shortage_in
 from router.proxy.wire.upstream import Connection
 
+log = logging.getLogger(__name__)
+
 IDLE_S = 3.0  # vLLM closes idle connections at 5 s
+
+_WAITS_FOR_A_FILE_S = 0.5
 
 
 class Connections:
     def __init__(self, connect_timeout_s: float) -> None:
         self._connect_timeout_s = connect_timeout_s
         self._idle: dict[Server, deque[tuple[Connection, float]]] = {}
+        self._warned_at = -math.inf
 
     def reuse(self, server: Server) -> Connection | None:
         idle = self._idle.get(server)
@@ -26,6 +37,27 @@ class Connections:
         return None
 
     async def open(self, server: Server) -> Connection:
+        """Raises `ApiError` if it is the router that lacks something, and else `OSError`."""
+        # Each refusal frees a client's socket, so giving up at different times refuses fewer.
+        give_up_at = time.monotonic() + random.uniform(0, _WAITS_FOR_A_FILE_S)
+        while True:
+            try:
+                return await self._connect(server)
+            except OSError as error:
+                if not (lacking := shortage_in(error)):
+                    raise
+            self.close_idle(math.inf)
+            if time.monotonic() > give_up_at:
+                raise self._exhausted(lacking)
+            await asyncio.sleep(0.02)
+
+    def _exhausted(self, lacking: str) -> ApiError:
+        if time.monotonic() > self._warned_at + 60:
+            self._warned_at = time.monotonic()
+            log.error("requests are refused, as the router is out of %s", lacking)
+        return ApiError(503, "router_exhausted", f"The router is out of {lacking}.")
+
+    async def _connect(self, server: Server) -> Connection:
         loop, url, connection = asyncio.get_running_loop(), server.url, Connection()
         assert url.raw_host and url.port
         tls = self._tls if url.scheme == "https" else None

@@ -7,11 +7,14 @@ from router.decision.decision import Decision
 from router.decision.retries import Cause, Retries
 from router.proxy.attempt import Attempt
 from router.proxy.connections import Connections
-from router.proxy.relay import Relay
+from router.proxy.relay import relay
+from router.proxy.reply import Reply
 
 _FAILURES: dict[Cause, tuple[int, str, str]] = {
     "refused": (503, "no_replica", "No replica of the model accepts connections."),
     "reset": (502, "upstream_failed", "The replica closed the connection without an answer."),
+    "stale": (502, "upstream_failed", "The replica closed the connection without an answer."),
+    "unreachable": (503, "no_replica", "No replica of the model accepts connections in time."),
     "timeout": (504, "upstream_timeout", "The replica did not begin its answer in time."),
     "frozen": (504, "upstream_timeout", "The replica stopped responding."),
     "shutdown": (503, "shutting_down", "The router is shutting down."),
@@ -19,34 +22,31 @@ _FAILURES: dict[Cause, tuple[int, str, str]] = {
 
 
 class Forwarder:
-    def __init__(self, retries: Retries, connections: Connections, relay: Relay) -> None:
-        self._retries, self._connections, self._relay = retries, connections, relay
+    def __init__(self, retries: Retries, connections: Connections, router_key: bytes) -> None:
+        self._retries, self._connections, self._router_key = retries, connections, router_key
         self.attempts: set[Attempt] = set()
 
     async def forward(
-        self, http: web.BaseRequest, decision: Decision, header_lines: list[bytes]
+        self, reply: Reply, decision: Decision, header_lines: list[bytes]
     ) -> web.StreamResponse:
         retries = self._retries
         retries.budget.earn(len(self.attempts))
         while True:
-            attempt = Attempt(http, decision, self._connections)
+            attempt = Attempt(reply, decision, self._connections)
             self.attempts.add(attempt)
             try:
                 cause = await attempt.start(header_lines)
                 status = 0 if cause else attempt.status
                 if is_accepted := 0 < status < 400:
                     retries.accepted(decision)
-                elif retries.move_on(decision, cause, status):
+                elif retries.move_on(decision, cause, status, b"" if cause else attempt.first):
                     continue
                 elif cause:
                     raise ApiError(*_FAILURES[cause])
                 decision.answer_began()
-                if attempt.head.code < 300 and (attempt.is_stream or not attempt.payload.at_eof()):
-                    response = await self._relay.stream(attempt)
-                else:
-                    response = self._relay.whole(attempt)
+                response = await relay(attempt, self._router_key)
                 if is_accepted:
-                    retries.ended(decision, attempt.aborted)
+                    retries.ended(decision, attempt.aborted, reply.record.status)
                 return response
             finally:
                 self.attempts.discard(attempt)

@@ -1,18 +1,17 @@
 """Passes a replica's reply to the client, chunk by chunk, as fast as the client takes it."""
 
+import asyncio
 from collections import deque
-from collections.abc import Callable
 
 from aiohttp import web
-from multidict import CIMultiDict
 
 from router.api import events
-from router.api.errors import ApiError
+from router.api.errors import ApiError, quoted_error
 from router.api.redaction import withhold_echo
 from router.api.usage import read_usage
 from router.proxy.attempt import Attempt
 from router.proxy.headers import reply_headers
-from router.proxy.wire.downstream import SENT, send_ok
+from router.proxy.wire.downstream import reset
 from router.proxy.wire.upstream import EVENT_END
 
 _CUTS = {
@@ -21,93 +20,82 @@ _CUTS = {
     "frozen": "The replica stopped responding before its answer was complete.",
     "shutdown": "The router is shutting down, so this answer is incomplete.",
 }
+_SCAN_BYTES = 256 << 10
 
 
-class Relay:
-    def __init__(
-        self, decision_headers: bool, router_key: bytes, is_draining: Callable[[], bool]
-    ) -> None:
-        self._decision_headers = decision_headers
-        self._router_key = router_key
-        self._is_draining = is_draining
+async def relay(attempt: Attempt, router_key: bytes) -> web.StreamResponse:
+    decision, reply, status, body = (
+        attempt.decision,
+        attempt.reply,
+        attempt.head.code,
+        attempt.first,
+    )
+    if status >= 300:
+        await _check_for_secrets(status, body, decision.parsed.salt, router_key)
+    elif attempt.is_stream or not (attempt.payload.at_eof() or reply.stream is not None):
+        return await _stream(attempt)
+    if reply.stream is not None:
+        raise quoted_error(status, body)
+    reply.record.status = status
+    if status < 300:
+        decision.saw_usage(read_usage(body))
+    return reply.whole(status, reply_headers(attempt.head), body)
 
-    def whole(self, attempt: Attempt) -> web.StreamResponse:
-        """For a reply that is already complete, and for any error."""
-        decision, status, body = attempt.decision, attempt.head.code, attempt.first
-        decision.request.record.status = status
-        if status < 300:
-            decision.saw_usage(read_usage(body))
-        elif salt := decision.parsed.salt:
-            if status == 401:
-                raise ApiError(502, "upstream_key", "The replica refused the router's own key.")
-            if error := withhold_echo(status, body, salt, self._router_key):
-                raise error
-        if status == 200 and not self._is_draining():
-            lines = b"".join([b"%b: %b\r\n" % header for header in self._raw_headers(attempt)])
-            if send_ok(attempt.http, lines, body):
-                return SENT
-        headers = self._headers(attempt)
-        if status == 503:
-            headers.setdefault("Retry-After", "1")
-        return web.Response(status=status, headers=headers, body=body)
 
-    async def stream(self, attempt: Attempt) -> web.StreamResponse:
-        decision = attempt.decision
-        api, record, salt = (
-            decision.request.route.api,
-            decision.request.record,
-            decision.parsed.salt,
-        )
-        response = web.StreamResponse(status=attempt.head.code, headers=self._headers(attempt))
-        response.headers["X-Accel-Buffering"] = "no"
-        if self._is_draining():
-            response.force_close()  # or a busy client would keep this router until its deadline
-        await response.prepare(attempt.http)
-        both_chunked = attempt.head.chunked and "Transfer-Encoding" in response.headers
-        chunk, attempt.first = attempt.first, b""
-        recent: deque[bytes] = deque(maxlen=3)  # enough to hold the usage
-        cut: ApiError | None = None
-        while chunk:
-            if salt and salt in chunk:
-                cut = withhold_echo(502, chunk, salt, b"")
-                break
-            await response.write(chunk)
-            if attempt.is_stream and not attempt.is_answering and events.has_token(api, chunk):
-                attempt.began_answer(recent, may_splice=both_chunked)
-            recent.append(chunk)
-            chunk = await attempt.read()
-        ending = b"".join(recent)
-        if _ends_early(attempt, ending):
-            attempt.abort("reset")
-        if attempt.aborted:
-            cut = ApiError(502, "stream_cut", _CUTS[attempt.aborted])
-        record.output = attempt.chunks
-        if cut is None:
-            record.status = attempt.head.code
-            decision.saw_usage(read_usage(ending))
-            return response
+async def _check_for_secrets(status: int, error: bytes, salt: bytes, router_key: bytes) -> None:
+    if not salt:
+        return
+    if status == 401:
+        raise ApiError(502, "upstream_key", "The replica refused the router's own key.")
+    overlap = len(salt) + len(router_key)
+    for start in range(0, len(error), _SCAN_BYTES):
+        if start:
+            await asyncio.sleep(0)  # an error can quote a whole prompt
+        if echo := withhold_echo(
+            status, error[start : start + _SCAN_BYTES + overlap], salt, router_key
+        ):
+            raise echo
+
+
+async def _stream(attempt: Attempt) -> web.StreamResponse:
+    decision, reply, record = attempt.decision, attempt.reply, attempt.reply.record
+    api, salt, head = decision.request.route.api, decision.parsed.salt, attempt.head
+    headers = reply_headers(head)
+    if not attempt.is_stream and (length := head.headers.get("Content-Length")):
+        headers.append((b"Content-Length", length.encode()))
+    response = await reply.open(head.code, headers)
+    both_chunked = head.chunked and "Transfer-Encoding" in response.headers
+    chunk, attempt.first = attempt.first, b""
+    recent: deque[bytes] = deque(maxlen=3)  # enough to hold the usage
+    awaits_token = attempt.is_stream and not events.opening_error(chunk)
+    cut: ApiError | None = None
+    while chunk:
+        if salt and salt in chunk:
+            cut = withhold_echo(502, chunk, salt, b"")
+            break
+        await response.write(chunk)
+        if awaits_token and events.has_token(api, chunk):
+            awaits_token = False
+            attempt.began_answer(recent, may_splice=both_chunked)
+        recent.append(chunk)
+        chunk = await attempt.read()
+    ending = b"".join(recent)
+    if _ends_early(attempt, ending):
+        attempt.abort("reset")
+    if attempt.aborted:
+        cut = ApiError(502, "stream_cut", _CUTS[attempt.aborted])
+    record.output = attempt.chunks
+    if cut is None:
+        record.status = (attempt.is_stream and events.closing_error(ending)) or head.code
+        decision.saw_usage(read_usage(ending))
+    elif attempt.is_stream:
+        if ending and not ending.endswith((b"\n\n", EVENT_END)):
+            await response.write(b"\n\n")
+        await reply.refuse(cut, api)
+    else:
         record.status, record.error = cut.status, cut.code
-        if attempt.is_stream:
-            gap = b"" if not ending or ending.endswith((b"\n\n", EVENT_END)) else b"\n\n"
-            await response.write(gap + cut.event(api))
-        elif attempt.http.transport:
-            attempt.http.transport.abort()  # JSON has no way to say so
-        return response
-
-    def _headers(self, attempt: Attempt) -> CIMultiDict[str]:
-        raw = self._raw_headers(attempt)
-        return CIMultiDict((name.decode(), value.decode(errors="replace")) for name, value in raw)
-
-    def _raw_headers(self, attempt: Attempt) -> list[tuple[bytes, bytes]]:
-        headers, record = reply_headers(attempt.head), attempt.decision.request.record
-        headers.append((b"X-Request-Id", record.request_id.encode()))
-        if self._decision_headers:
-            headers += (
-                (b"X-Warmroute-Replica", record.replica.encode()),
-                (b"X-Warmroute-Reason", record.reason.encode()),
-                (b"X-Warmroute-Predicted-Cached-Tokens", b"%d" % record.predicted),
-            )
-        return headers
+        reset(reply.http)  # JSON has no way to say so
+    return response
 
 
 def _ends_early(attempt: Attempt, ending: bytes) -> bool:

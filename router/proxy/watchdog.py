@@ -1,25 +1,40 @@
-"""Ends attempts that will never finish. One sweep serves them all, in place of a timer each."""
+"""Ends attempts that will never finish. One sweep serves them all, in place of a timer each.
+
+Apart from the operator's timeouts, it ends an attempt only on evidence that the attempt is not
+progressing, and only if something is gained: the request can move, or its client can retry on a
+replica that works.
+"""
 
 import asyncio
 import time
 
 from router.config.settings import Settings
+from router.decision.retries import Retries
 from router.fleet.fleet import Fleet
+from router.fleet.server import Server
 from router.proxy.attempt import Attempt
 from router.proxy.connections import Connections
 from router.proxy.wire.downstream import is_backed_up
 
 _SWEEP_S = 0.25
-_GRACE_S = 1.0  # bytes this recent show a server alive, whatever its health check says
+_GRACE_S = 1.0  # bytes this recent show a server alive, whatever its probes say
+_ATTEMPTS_PER_TURN = 500
 
 
 class Watchdog:
     def __init__(
-        self, settings: Settings, fleet: Fleet, attempts: set[Attempt], connections: Connections
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        retries: Retries,
+        attempts: set[Attempt],
+        connections: Connections,
     ) -> None:
         self._timeouts = settings.timeouts
         self._stalled_after_s = settings.health.stalled_after_s
-        self._fleet, self._attempts, self._connections = fleet, attempts, connections
+        self._fleet, self._retries = fleet, retries
+        self._attempts, self._connections = attempts, connections
+        self._has_better: dict[Server, bool] = {}  # for one sweep
 
     async def run(self) -> None:
         while True:
@@ -29,36 +44,62 @@ class Watchdog:
             for attempt in self._attempts:
                 if attempt.has_moved(now):
                     attempt.server.note_progress(now)
-                else:
+                elif now - attempt.active_at > _SWEEP_S:
                     quiet.append(attempt)
-            for attempt in quiet:
-                if now - attempt.active_at > _SWEEP_S and not attempt.aborted:
+            for number, attempt in enumerate(quiet, 1):
+                if attempt in self._attempts and not attempt.aborted and not attempt.has_moved(now):
                     self._judge(attempt, now)
+                if number % _ATTEMPTS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+            self._has_better.clear()
             self._connections.close_idle(now)
 
     def _judge(self, attempt: Attempt, now: float) -> None:
-        server, http, timeouts = attempt.server, attempt.http, self._timeouts
+        http, timeouts = attempt.reply.http, self._timeouts
         waited = now - attempt.active_at
         if is_backed_up(http):
             # It is the client that has stopped, by not reading.
             if waited > timeouts.silence_s and http.transport:
                 http.transport.abort()
-            return
-        if waited > (timeouts.silence_s if attempt.is_answering else timeouts.first_byte_s):
+        elif waited > (timeouts.silence_s if attempt.is_answering else timeouts.first_byte_s):
             attempt.abort("timeout")
-            return
-        still = min(waited, now - server.progress_at)
-        unresponsive = (server.health == "frozen" or server.asleep) and still > _GRACE_S
-        if unresponsive or (still > self._stalled_after_s and self._has_stalled(attempt, still)):
+        elif self._is_stuck(attempt, min(waited, now - attempt.server.progress_at), now) and (
+            attempt.is_relayed or self._retries.can_move(attempt.decision)
+        ):
             attempt.abort("frozen")
 
-    def _has_stalled(self, attempt: Attempt, still_s: float) -> bool:
-        """Healthy by its own account, yet no byte and no counter has moved."""
+    def _is_stuck(self, attempt: Attempt, still_s: float, now: float) -> bool:
         server, decision = attempt.server, attempt.decision
-        replica = decision.lease.replica
-        counters_would_move = server.is_scraped and decision.request.route.read is not None
-        if server.health != "up" or not (decision.parsed.stream or counters_would_move):
+        if server.asleep:
+            needed_s = _GRACE_S
+        elif server.health == "frozen":
+            # A stream with no token has shown that it loses little. Any other may be under way.
+            is_untouched = decision.parsed.stream and not attempt.is_relayed
+            needed_s = _GRACE_S if is_untouched else self._stalled_after_s
+        elif server.is_scraped and decision.request.route.read:
+            # Its counters can be read, and would move if its engine did anything at all.
+            replica = decision.lease.replica
+            needed_s = self._stalled_after_s + replica.prefill / replica.prefill_rate
+        elif server.health == "down":
+            needed_s = self._stalled_after_s if attempt.is_answering else float("inf")
+        else:
             return False
-        if still_s < self._stalled_after_s + replica.prefill / replica.prefill_rate:
+        if still_s <= needed_s or not self._has_better_than(server, now):
             return False
-        return server.ejected or self._fleet.eject(server, f"no progress for {still_s:.0f} s")
+        if server.state == "up":
+            return self._fleet.eject(server, f"no progress for {still_s:.0f} s")
+        return True
+
+    def _has_better_than(self, server: Server, now: float) -> bool:
+        """If the whole fleet has paused, as for new weights, waiting is all that can be done."""
+        if server not in self._has_better:
+            self._has_better[server] = any(
+                other is not server
+                and other.state == "up"
+                and (
+                    now - other.progress_at < self._stalled_after_s
+                    or not any(replica.requests for replica in other.replicas)
+                )
+                for other in self._fleet.serving(server.models.base)
+            )
+        return self._has_better[server]

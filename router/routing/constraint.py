@@ -13,6 +13,7 @@ class Constraint(NamedTuple):
     salted_route: str = ""  # a route on which the canary must have seen the salt honoured
     rank: int | None = None  # the data-parallel rank that the caller asked for
     holder: str = ""  # the name of the replica that has stored the response referred to
+    context_tokens: int = 0  # the least context length that will do; one that some server has
 
 
 # Gives the replicas that meet a constraint now. The caller must not change the list.

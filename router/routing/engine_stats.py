@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from router.routing.churn import Churn, weigh
-from router.routing.replica import Load, Replica
-
-UNKNOWN_SENDER = ""
+from router.routing.replica import UNKNOWN_SENDER, Load, Replica
 
 _SAMPLE_TOKENS = 4096  # fewer would measure the length of a step, not the speed of prefill
 _SAMPLES = 64
@@ -25,6 +23,7 @@ class EngineReport:
     prefill_tokens: float = 0  # counters since the engine started
     prefill_seconds: float = 0
     prefills: float = 0
+    deferred: float | None = None  # of those waiting, not for capacity; None if it does not say
 
 
 class EngineStats:
@@ -35,7 +34,6 @@ class EngineStats:
         self._sampled = EngineReport()
         self._rates: deque[float] = deque(maxlen=_SAMPLES)
         self._unbooked = 0
-        self._waiting = 0
 
     @property
     def is_measured(self) -> bool:
@@ -43,6 +41,7 @@ class EngineStats:
 
     def start_gradually(self, now: float) -> None:
         self.joined_at = now
+        self.replica.effective_weight = self.replica.weight * _FIRST_SHARE
 
     def booked(self) -> int:
         return self.replica.requests - self.replica.other(UNKNOWN_SENDER).requests
@@ -51,11 +50,16 @@ class EngineStats:
         """`booked_before` is `booked()` as it stood when the report was asked for."""
         replica = self.replica
         unbooked = max(0, int(report.running + report.waiting) - max(booked_before, self.booked()))
-        waiting = int(report.waiting)
         # Gauges lag the ledger by a step, so only what two reports in a row show is believed.
         foreign, self._unbooked = min(unbooked, self._unbooked), unbooked
-        replica.note_engine_queue(min(waiting, self._waiting), waiting > 0)
-        self._waiting = waiting
+        deferred = report.deferred
+        if deferred is None:
+            # Any of them may be waiting for room among the loaded adapters.
+            deferred = report.waiting if replica.has_adapters else 0
+        waiting = max(0, int(report.waiting - deferred))
+        replica.is_deferring = deferred > 0 and not waiting
+        in_flight = min(booked_before, self.booked()) + foreign
+        replica.slots.observe(int(report.running + deferred), waiting, in_flight)
         size = report.prefill_tokens / report.prefills if report.prefills else 0
         each = int(size) or _TYPICAL_PROMPT_TOKENS
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)
@@ -64,8 +68,9 @@ class EngineStats:
         self.churn.count(report.prefill_tokens)
 
     def forget_report(self) -> None:
-        self._unbooked = self._waiting = 0
-        self.replica.note_engine_queue(0, False)
+        self._unbooked = 0
+        self.replica.is_deferring = False
+        self.replica.slots.forget()
         self.replica.set_other(UNKNOWN_SENDER, Load())
         self.churn.count(None)
 

@@ -53,8 +53,12 @@ class RetryBudget:
         # A replica that dies takes all its requests with it, so a busy fleet may save more.
         self._balance = min(self._balance + self._ratio, max(self._reserve, in_flight))
 
+    @property
+    def has_any(self) -> bool:
+        return self._balance >= 1
+
     def spend(self) -> bool:
-        if self._balance < 1:
+        if not self.has_any:
             return False
         self._balance -= 1
         return True

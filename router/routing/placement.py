@@ -6,13 +6,17 @@ from itertools import count
 from typing import Protocol
 
 from router.prompt.chain import STRIDE, WIDTH, Prompt
-from router.routing.occupancy import Occupancy
+from router.routing.occupancy import Match, Occupancy
 from router.routing.policies import Choice, Policy, PolicyName, Reason, Tuning, make_policy
 from router.routing.replica import Replica
 from router.routing.ring import Ring
 
 # Booked for every request on top of its prompt, so that tiny prompts count as load too.
 ANSWER_TOKENS = 128
+
+# A stream whose first token is this much later than twice its prefill time waits for something
+# else, such as a download. It then no longer counts as a backlog that others would wait behind.
+_OVERDUE_AFTER_S = 2.0
 
 
 class Listener(Protocol):
@@ -25,41 +29,36 @@ class Listener(Protocol):
 
 
 class Lease:
-    __slots__ = (
-        "_placer",
-        "cached",
-        "indexed",
-        "is_guessed",
-        "is_open",
-        "prefill",
-        "prompt",
-        "reason",
-        "replica",
-    )
+    """The load that one attempt has booked on one replica."""
+
+    __slots__ = ("_placer", "backlog", "booked_at", "cached", "indexed", "is_open", "prefill",
+                 "prompt", "reason", "replica")  # fmt: skip
 
     def __init__(
-        self, placer: "Placer", choice: Choice, prompt: Prompt, held: int, indexed: bool
+        self, placer: "Placer", choice: Choice, prompt: Prompt, held: int, indexed: bool, now: float
     ) -> None:
         self._placer = placer
         self.replica: Replica = choice.replica
         self.reason: Reason = choice.reason
-        self.prompt = prompt
-        self.indexed = indexed
-        # Predicted. The last token is always recomputed.
-        self.cached = 0 if prompt.tokens < placer.occupancy.stride else min(held, prompt.tokens - 1)
-        self.prefill = prompt.tokens - self.cached
-        self.is_guessed = False
+        self.prompt, self.indexed, self.booked_at = prompt, indexed, now
+        # Predicted. The last token is always recomputed, and only whole blocks hit.
+        cached = 0 if prompt.tokens < placer.occupancy.stride else min(held, prompt.tokens - 1)
+        self.cached = cached - cached % self.replica.block_tokens
+        self.prefill = prompt.tokens - self.cached  # these two fall as they are released
+        self.backlog = 0
         self.is_open = True
 
     def prefilled(self) -> None:
         if self.prefill:
-            self._placer.unbook(self, 0, 0)
+            self._placer.unbook(self, 0, self.prefill, 0)
             self._placer.on_room()
 
-    def close(self, *, arrived: bool = True, output_tokens: int = 0) -> None:
+    def close(
+        self, *, arrived: bool = True, output_tokens: int = 0, now: float | None = None
+    ) -> None:
         if self.is_open:
             self.is_open = False
-            self._placer.release(self, arrived, output_tokens)
+            self._placer.release(self, arrived, output_tokens, now)
             self._placer.on_room()
 
 
@@ -71,11 +70,14 @@ class Placer:
         self.listener: Listener | None = None
         self.on_room: Callable[[], None] = lambda: None  # called when some load has been released
         self.replicas: dict[str, Replica] = {}
-        self._estimates: list[tuple[float, int, Lease]] = []
+        self._has_large_blocks = False
+        self._deadlines: list[tuple[float, int, Lease]] = []
         self._order = count()
+        self._now = 0.0
 
     def set_members(self, replicas: list[Replica]) -> None:
         self.replicas = {replica.name: replica for replica in replicas}
+        self._has_large_blocks = any(r.block_tokens > self.occupancy.stride for r in replicas)
         self.ring.set_members(replicas)
         self.occupancy.set_members(replicas)
 
@@ -85,50 +87,66 @@ class Placer:
         if self.listener:
             self.listener.voided(replica)
 
+    def match(self, prompt: Prompt) -> Match:
+        match = self.occupancy.match(prompt.chain)
+        if self._has_large_blocks:
+            for replica, tokens in match.held.items():
+                match.held[replica] = tokens - tokens % replica.block_tokens
+        return match
+
     def choose(self, prompt: Prompt, candidates: Sequence[Replica]) -> tuple[Choice, int]:
         """The policy's choice, and the tokens of the prompt that it holds."""
-        match = self.occupancy.match(prompt.chain)
+        match = self.match(prompt)
         choice = self.policy(prompt, match, candidates)
         return choice, match.held.get(choice.replica, 0)
 
     def book(
-        self, prompt: Prompt, choice: Choice, held: int, *, indexed: bool, guess_at: float | None
+        self,
+        prompt: Prompt,
+        choice: Choice,
+        held: int,
+        now: float,
+        indexed: bool,
+        shows_first_token: bool,
     ) -> Lease:
-        """An unindexed prompt takes room in the cache, and no later request can match it.
-
-        Give `guess_at`, the time now, for a reply that shows no first token. Its prefill is then
-        released when it should have been computed.
-        """
+        """An unindexed prompt takes room in the cache, and no later request can match it. If the
+        reply shows no first token, prefill is released when it should have been computed."""
         replica = choice.replica
-        lease = Lease(self, choice, prompt, held, indexed and bool(prompt.chain))
+        lease = Lease(self, choice, prompt, held, indexed and bool(prompt.chain), now)
         if lease.indexed:
             self.occupancy.record(replica, prompt.chain, is_request=True)
             if self.listener:
                 self.listener.recorded(replica, prompt.chain, 0)
-        if guess_at is not None:
-            lease.is_guessed = True
-            done_at = guess_at + (replica.prefill + lease.prefill) / replica.prefill_rate
-            heapq.heappush(self._estimates, (done_at, next(self._order), lease))
+        if lease.prefill:
+            wait_s = (replica.prefill + lease.prefill) / replica.prefill_rate
+            if shows_first_token:
+                lease.backlog, wait_s = lease.prefill, 2 * wait_s + _OVERDUE_AFTER_S
+            heapq.heappush(self._deadlines, (now + wait_s, next(self._order), lease))
         # Load is booked last, so that a fault above leaves none without a lease to release it.
-        replica.add(1, lease.prefill, prompt.tokens + ANSWER_TOKENS, lease.is_guessed)
+        replica.add(1, lease.prefill, prompt.tokens + ANSWER_TOKENS, lease.backlog)
         if self.listener:
             self.listener.load_changed(replica)
         return lease
 
     def advance(self, now: float) -> None:
-        while self._estimates and (self._estimates[0][0] <= now):
-            heapq.heappop(self._estimates)[2].prefilled()
+        self._now, deadlines = now, self._deadlines
+        while deadlines and (deadlines[0][0] <= now or not deadlines[0][2].prefill):
+            lease = heapq.heappop(deadlines)[2]
+            if lease.backlog:
+                self.unbook(lease, 0, 0, 0)
+            else:
+                lease.prefilled()
 
-    def unbook(self, lease: Lease, requests: int, tokens: int) -> None:
-        """Releases what is left of the lease's prefill, with these requests and tokens."""
-        lease.replica.add(-requests, -lease.prefill, -tokens, lease.is_guessed)
-        lease.prefill = 0
+    def unbook(self, lease: Lease, requests: int, prefill: int, tokens: int) -> None:
+        """Releases this much of the lease's load, and all of its backlog."""
+        lease.replica.add(-requests, -prefill, -tokens, -lease.backlog)
+        lease.prefill, lease.backlog = lease.prefill - prefill, 0
         if self.listener:
             self.listener.load_changed(lease.replica)
 
-    def release(self, lease: Lease, arrived: bool, output_tokens: int) -> None:
+    def release(self, lease: Lease, arrived: bool, output_tokens: int, now: float | None) -> None:
         replica, prompt = lease.replica, lease.prompt
-        self.unbook(lease, 1, prompt.tokens + ANSWER_TOKENS)
+        self.unbook(lease, 1, lease.prefill, prompt.tokens + ANSWER_TOKENS)
         chain = prompt.chain if lease.indexed else b""
         if not arrived:
             if chain:
@@ -136,7 +154,9 @@ class Placer:
                 if self.listener:
                     self.listener.taken_back(replica, chain)
             return
-        replica.note_finished()
+        if not prompt.tokens:
+            return  # it did not run the model, whatever usage its reply quoted
+        replica.note_finished((self._now if now is None else now) - lease.booked_at)
         # vLLM frees a request's blocks when it ends, and caches the full ones, output and all.
         named = len(chain) // WIDTH * self.occupancy.stride
         block = replica.block_tokens

@@ -14,6 +14,9 @@ Reason = Literal["warm", "ring", "overload", "least_load", "no_prefix", "round_r
 
 # Per new token, how much more load a ring home may carry than the least loaded replica.
 _HOME_SLACK = 0.1
+# The most that churn can change a cost, per token of the prompt and again per new token. That is
+# about the load of one such request, so churn breaks ties and cannot outweigh real load.
+_MOST_CHURN = 0.15
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,11 @@ class LeastLoad:
     def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
         return Choice(self.cheapest(candidates, self.loads(candidates)), "least_load")
 
-    def loads(
-        self, candidates: Sequence[Replica], per_request: float = 0, per_churn: float = 0
-    ) -> list[float]:
+    def loads(self, candidates: Sequence[Replica], per_request: float = 0) -> list[float]:
         per_token = self._tuning.in_flight_cost
         return [
             (r.prefill + per_token * r.tokens + per_request * r.requests) / r.effective_weight
-            + per_churn * r.churn
+            + (r.slots.is_known and r.slot_wait_s * r.prefill_rate)
             for r in candidates
         ]
 
@@ -118,7 +119,8 @@ class Warm:
         deepest, miss_cost = max(depths), self._tuning.miss_cost
         new_tokens = max(0, prompt.tokens - max(deepest, popular))
         per_request = self._tuning.stall_cost * new_tokens
-        loads = self._least_load.loads(candidates, per_request, self._tuning.churn_cost)
+        loads = self._least_load.loads(candidates, per_request)
+        self._add_churn(loads, candidates, _MOST_CHURN * (prompt.tokens + new_tokens))
         if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
             # A peer may have begun this conversation, and would have sent it to the same home.
             home = self._ring.home(prompt.opening, candidates)
@@ -136,6 +138,11 @@ class Warm:
         ]
         replica = self._least_load.cheapest(candidates, costs)
         return Choice(replica, "warm" if held.get(replica) == deepest else "overload")
+
+    def _add_churn(self, loads: list[float], candidates: Sequence[Replica], most: float) -> None:
+        for index, replica in enumerate(candidates):
+            if replica.churn:
+                loads[index] += max(-most, min(most, self._tuning.churn_cost * replica.churn))
 
     def _ring_key(self, prompt: Prompt, known_tokens: int) -> int:
         """The first fingerprint that nobody holds, unless later turns would change it."""

@@ -1,5 +1,6 @@
-"""The order in which waiting requests leave: by priority, then fair share, then lane order."""
+"""The order in which waiting requests leave: by priority, then fair share, then due time."""
 
+import heapq
 from bisect import insort
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,22 +9,29 @@ from typing import Literal, NamedTuple
 
 from router.prompt.chain import Prompt
 from router.routing.constraint import Constraint
+from router.routing.overload import Overload
 from router.routing.placement import Lease
 from router.routing.policies import Reason
 from router.routing.replica import Replica
 
 Refusal = Literal["queue_full", "queue_timeout", "no_replica", "shutting_down"]
-Answer = Lease | Refusal | Exception  # the last if placing the job met a fault in the router
+Answer = Lease | Refusal | Exception  # the last is raised in the request's own task
 
-# A late request goes ahead of fresh ones on one turn in this many, so that none starves.
+# Under overload, a late request still gets one turn after this many fresh ones, so none starves.
 _LATE_TURN = 20
 _BURST_TOKENS = 16_384
 
+_due_at = attrgetter("due_at")
+
 
 class Flow(NamedTuple):
+    """A tenant's place in the queue."""
+
     tenant: str = ""
     weight: float = 1.0
     priority: int = 0  # lower goes first
+    has_rivals: bool = False  # other tenants are configured
+    is_outranked: bool = False  # some of them are of a higher class
 
 
 @dataclass(slots=True, eq=False)
@@ -39,36 +47,51 @@ class Job:
     # Set for a job that has to wait.
     deliver: Callable[[Answer], None] | None = None
     arrived_at: float = 0.0
-    work: int = 0
+    work: int = 0  # uncached tokens
     due_at: float = 0.0
     waiting: bool = False
+    is_late: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class _Lane:
-    """One tenant's jobs for one constraint."""
+class Lane:
+    """One flow's jobs for one constraint. Either all of them have a replica, or none has."""
 
-    flow: Flow
-    fresh: list[Job] = field(default_factory=list)  # by `due_at`
-    late: dict[Job, None] = field(default_factory=dict)  # oldest first
-    turns: int = 0
+    __slots__ = ("constraint", "flow", "fresh", "fresh_turns", "late", "overload", "stranded_at")
+
+    def __init__(self, flow: Flow, constraint: Constraint) -> None:
+        self.flow, self.constraint = flow, constraint
+        self.fresh: list[Job] = []  # both by due time
+        self.late: list[Job] = []
+        self.fresh_turns = 0  # since a late job was served
+        self.overload = Overload()
+        self.stranded_at: float | None = None  # since when no replica has met the constraint
 
     def __len__(self) -> int:
         return len(self.fresh) + len(self.late)
 
-    def __iter__(self) -> Iterator[Job]:
-        if self.late and self.turns >= _LATE_TURN:
-            yield next(iter(self.late))
-        yield from self.fresh
-        yield from self.late
+    @property
+    def due_at(self) -> float:
+        return (self.late or self.fresh)[0].due_at
+
+    def next_job(self, now: float, max_wait_s: float | None) -> tuple[Job, bool]:
+        """The job whose turn it is, and whether the lane is overloaded.
+
+        Under lasting overload, first come first served makes every request late. So a late job
+        then gives way to those that can still be on time.
+        """
+        fresh, late = self.fresh, self.late
+        oldest_s = now - (late or fresh)[0].arrived_at
+        is_overloaded = self.overload.holds(now, len(self), oldest_s, max_wait_s)
+        if not (fresh and late):
+            return (fresh or late)[0], is_overloaded
+        if is_overloaded:
+            return (late if self.fresh_turns >= _LATE_TURN else fresh)[0], True
+        return min(late[0], fresh[0], key=_due_at), False
 
 
 class FairQueue:
-    """Under lasting overload, first come first served makes every request late. So a job that is
-    already late gives way to those that can still be on time."""
-
     def __init__(self) -> None:
-        self._lanes: dict[tuple[Flow, Constraint], _Lane] = {}
+        self._lanes: dict[tuple[Flow, Constraint], Lane] = {}
         self._jobs: dict[Job, None] = {}  # oldest first
         self._fresh: dict[Job, None] = {}
         self._served: dict[str, float] = {}  # weighted tokens, per tenant
@@ -78,53 +101,77 @@ class FairQueue:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    @property
+    def lanes(self) -> int:
+        return len(self._lanes)
+
     def oldest(self) -> Job:
         return next(iter(self._jobs))
+
+    def lane_of(self, job: Job) -> Lane:
+        return self._lanes[job.flow, job.constraint]
 
     def add(self, job: Job) -> None:
         key = (job.flow, job.constraint)
         if key not in self._lanes:
-            self._lanes[key] = _Lane(job.flow)
+            self._lanes[key] = Lane(*key)
             # Time spent idle earns credit for a short burst, and no more.
             tenant = job.flow.tenant
             self._served[tenant] = max(self._served.get(tenant, 0), self._clock - _BURST_TOKENS)
-        insort(self._lanes[key].fresh, job, key=attrgetter("due_at"))
+        insort(self._lanes[key].fresh, job, key=_due_at)
         self._jobs[job] = self._fresh[job] = None
         self.tokens += job.work
-        job.waiting = True
+        job.waiting, job.is_late = True, False
 
     def remove(self, job: Job, served_tokens: int = 0) -> None:
-        key = (job.flow, job.constraint)
-        lane = self._lanes[key]
-        if job in lane.late:
-            del lane.late[job]
-            lane.turns = 0 if served_tokens else lane.turns
-        else:
-            lane.fresh.remove(job)
-            del self._fresh[job]
-            lane.turns += bool(served_tokens and lane.late)
+        lane = self.lane_of(job)
+        (lane.late if job.is_late else lane.fresh).remove(job)
         if not lane:
-            del self._lanes[key]
+            del self._lanes[job.flow, job.constraint]
         del self._jobs[job]
+        self._fresh.pop(job, None)
         self.tokens -= job.work
         job.waiting = False
         if served_tokens:
+            lane.fresh_turns = lane.fresh_turns + 1 if lane.late and not job.is_late else 0
+            lane.overload.note_served()
             self._clock = max(self._clock, self._served[job.flow.tenant])
             self._served[job.flow.tenant] += served_tokens / job.flow.weight
 
     def mark_late(self, arrived_before: float) -> None:
         while self._fresh and (job := next(iter(self._fresh))).arrived_at < arrived_before:
             del self._fresh[job]
-            lane = self._lanes[job.flow, job.constraint]
+            lane = self.lane_of(job)
             lane.fresh.remove(job)
-            lane.late[job] = None
+            insort(lane.late, job, key=_due_at)
+            job.is_late = True
 
-    def lanes(self) -> list[tuple[Constraint, Iterator[Job]]]:
-        """Each lane's constraint and jobs, the most deserving lane first."""
-        keys = sorted(self._lanes, key=lambda key: (key[0].priority, self._served[key[0].tenant]))
-        return [(key[1], iter(self._lanes[key])) for key in keys]
+    def turns(self) -> Iterator[Lane]:
+        """The most deserving lane, again and again. One that gives up no job is not offered again."""
+        lanes: dict[Flow, list[tuple[float, int, Lane]]] = {}
+        for order, lane in enumerate(self._lanes.values()):
+            heapq.heappush(lanes.setdefault(lane.flow, []), (lane.due_at, order, lane))
+        flows = [(flow.priority, self._served[flow.tenant], flow) for flow in lanes]
+        heapq.heapify(flows)
+        while flows:
+            flow = heapq.heappop(flows)[2]
+            _, order, lane = heapq.heappop(lanes[flow])
+            if before := len(lane):
+                yield lane
+            if 0 < len(lane) < before:
+                heapq.heappush(lanes[flow], (lane.due_at, order, lane))
+            if lanes[flow]:
+                heapq.heappush(flows, (flow.priority, self._served[flow.tenant], flow))
+
+    def highest_classes(self) -> dict[str, int]:
+        """The highest class that waits for each model, among tenants that have rivals."""
+        highest: dict[str, int] = {}
+        for flow, constraint in self._lanes:
+            if flow.has_rivals and flow.priority < highest.get(constraint.model, 1):
+                highest[constraint.model] = flow.priority
+        return highest
 
     def least_deserving(self) -> Job:
         """The job to refuse when the queue is full: from the lowest class's most crowded lane."""
         lane = max(self._lanes.values(), key=lambda x: (x.flow.priority, len(x) / x.flow.weight))
-        return next(iter(lane.late)) if lane.late else lane.fresh[-1]
+        return lane.late[0] if lane.late else lane.fresh[-1]

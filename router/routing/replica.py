@@ -2,8 +2,14 @@
 
 from typing import NamedTuple
 
+from router.routing.slots import Slots
+
 DEFAULT_CACHE_TOKENS = 262_144  # for a replica that does not report its cache size
 DEFAULT_PREFILL_TOKENS_PER_S = 20_000.0  # until a replica has shown its own
+UNKNOWN_SENDER = ""  # stands for all who reach an engine and are not routers that we hear from
+
+_DEFAULT_REQUEST_S = 2.0
+_RECENT_REQUESTS = 16
 
 
 class Load(NamedTuple):
@@ -17,21 +23,23 @@ NO_LOAD = Load()
 
 class Replica:
     __slots__ = (
+        "_finished",
         "_others",
+        "backlog",
         "block_tokens",
         "cache_tokens",
         "churn",
         "effective_weight",
-        "engine_had_queue",
-        "engine_waiting",
-        "guessed_prefill",
+        "has_adapters",
         "incarnation",
-        "max_prompt_tokens",
+        "is_deferring",
         "name",
         "prefill",
         "prefill_rate",
         "rank",
+        "request_s",
         "requests",
+        "slots",
         "tokens",
         "weight",
     )
@@ -41,43 +49,41 @@ class Replica:
         name: str,
         cache_tokens: int = DEFAULT_CACHE_TOKENS,
         weight: float = 1.0,
-        rank: int | None = None,
     ) -> None:
         self.name = name
-        self.rank = rank  # its X-data-parallel-rank; None if its server has one engine
+        self.weight = weight
+        # Its server writes these.
+        self.rank: int | None = None  # its X-data-parallel-rank; None if its server has one engine
         self.incarnation = ""  # changes when the engine restarts; empty if it does not say
         self.cache_tokens = cache_tokens
-        self.block_tokens = 16
-        self.max_prompt_tokens: int | None = None
-        self.weight = weight
-        self.effective_weight = (
-            weight  # the weight, corrected for measured speed and a gradual start
-        )
+        self.block_tokens = 16  # a hit is a whole number of these
+        self.has_adapters = False
+        # These are learnt from its engine's reports.
+        self.effective_weight = weight  # corrected for measured speed and a gradual start
         self.prefill_rate = DEFAULT_PREFILL_TOKENS_PER_S
         self.churn = 0.0  # tokens that its cache has lately taken in, over or under its part
-        self.engine_waiting = 0  # requests in the engine's own queue, as far as we can tell
-        self.engine_had_queue = False  # at the last scrape
-        self.guessed_prefill = 0  # the part of our own that only the clock will release
-        # Totals over this router, its peers and unknown senders.
+        self.is_deferring = False  # some requests wait in the engine, and none for capacity
+        self.slots = Slots()
+        # The ledger: totals over this router, its peers and unknown senders.
         self.requests = self.prefill = self.tokens = 0
+        self.backlog = 0  # the prefill that is known, and not just guessed, to be still to come
+        self.request_s = _DEFAULT_REQUEST_S  # how long our recent requests here have taken
+        self._finished = 0
         self._others: dict[str, Load] = {}
 
     def __repr__(self) -> str:
         return f"Replica({self.name!r})"
 
-    def note_finished(self) -> None:
-        """A request has ended, which lets the engine start one that was waiting."""
-        if self.engine_waiting:
-            self.engine_waiting -= 1
-
-    def note_engine_queue(self, waiting: int, had_queue: bool) -> None:
-        self.engine_waiting, self.engine_had_queue = waiting, had_queue
-
-    def add(self, requests: int, prefill: int, tokens: int, is_guessed: bool = False) -> None:
-        self.guessed_prefill += prefill * is_guessed
+    def add(self, requests: int, prefill: int, tokens: int, backlog: int) -> None:
         self.requests += requests
         self.prefill += prefill
         self.tokens += tokens
+        self.backlog += backlog
+
+    def note_finished(self, seconds: float) -> None:
+        if self._finished < _RECENT_REQUESTS:
+            self._finished += 1
+        self.request_s += (max(seconds, 0.001) - self.request_s) / self._finished
 
     def set_other(self, sender: str, load: Load) -> None:
         """Replaces the load that someone other than this router has put here."""
@@ -86,17 +92,31 @@ class Replica:
             self._others[sender] = load
         else:
             load = NO_LOAD
-        self.add(load.requests - old.requests, load.prefill - old.prefill, load.tokens - old.tokens)
+        prefill = load.prefill - old.prefill
+        self.add(load.requests - old.requests, prefill, load.tokens - old.tokens, prefill)
 
     def other(self, sender: str) -> Load:
         return self._others.get(sender, NO_LOAD)
+
+    @property
+    def senders(self) -> int:
+        """This router, and all others with requests here."""
+        return 1 + len(self._others)
+
+    @property
+    def slot_wait_s(self) -> float:
+        """How long one more request would wait for a slot, where the engine has shown its limit."""
+        slots = self.slots
+        if not slots.is_known or self.requests < slots.count:
+            return 0.0
+        return (self.requests - slots.count + 1) / slots.count * self.request_s
 
     @property
     def published(self) -> Load:
         """Our load as peers get it. It leaves out estimated prefill: if that were too high, other
         routers would queue requests for an idle replica."""
         own = self.own
-        return own._replace(prefill=own.prefill - self.guessed_prefill)
+        return own._replace(prefill=own.prefill - (self.prefill - self.backlog))
 
     @property
     def own(self) -> Load:

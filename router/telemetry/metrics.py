@@ -1,13 +1,15 @@
 """Every metric of the router. Label values come from the fleet and the config, never a caller."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from router.prompt.chain import STRIDE
 from router.telemetry.record import Record
-from router.telemetry.series import PREFIX, Counter, Histogram, Labels
+from router.telemetry.series import PREFIX, Counter, Histogram, Labels, in_parts
 from router.telemetry.writer import DROPPED_LINES
 
 MAX_TENANT_LABELS = 200
@@ -16,6 +18,13 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 12
 _FAST_SECONDS = (5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.5, 2)
 
 Reading = Callable[[], Iterable[tuple[Labels, float]]]
+
+
+class _Only(NamedTuple):
+    family: Metric
+
+    def collect(self) -> list[Metric]:
+        return [self.family]
 
 
 class Metrics:
@@ -64,9 +73,7 @@ class Metrics:
         self._series = [s for s in vars(self).values() if isinstance(s, Counter | Histogram)]
         self._gauges: list[tuple[str, str, Labels, Reading]] = []
         self._tenants: set[str] = set()
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(namespace=PREFIX.rstrip("_"), registry=self._registry)
+        self._process = ProcessCollector(namespace=PREFIX.rstrip("_"), registry=None)
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         self.gauges(name, meaning, (), lambda: [((), read())])
@@ -114,16 +121,23 @@ class Metrics:
             del self.requests[labels]
 
     def collect(self) -> Iterator[Metric]:
+        """Every metric. One with many series comes in several parts, one after another."""
         for series in self._series:
-            yield series.family()
+            yield from series.parts()
         for name, meaning, labels, read in self._gauges:
-            family = GaugeMetricFamily(PREFIX + name, meaning, labels=labels)
-            for values, number in read():
-                family.add_metric(values, number)
-            yield family
+            for part in in_parts(read()):
+                family = GaugeMetricFamily(PREFIX + name, meaning, labels=labels)
+                for values, number in part:
+                    family.add_metric(values, number)
+                yield family
 
-    def page(self) -> bytes:
-        return generate_latest(self._registry)
+    def page_parts(self) -> Iterator[bytes]:
+        name = ""
+        for family in chain(self.collect(), self._process.collect()):
+            text = generate_latest(_Only(family))
+            # HELP and TYPE stand once for each metric.
+            yield text.split(b"\n", 2)[2] if family.name == name else text
+            name = family.name
 
     def _bounded(self, tenant: str) -> str:
         if len(self._tenants) < MAX_TENANT_LABELS:

@@ -5,8 +5,9 @@ The library's own take a lock and resolve labels on each update, which one threa
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, islice
+from typing import TypeVar
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
@@ -15,17 +16,29 @@ PREFIX = "warmroute_"
 
 Labels = tuple[str, ...]
 
+_SAMPLES_PER_PART = 300
+_T = TypeVar("_T")
+
+
+def in_parts(series: Iterable[_T], samples_each: int = 1) -> Iterator[list[_T]]:
+    """At least one part, of a copy, since series may come and go between two parts."""
+    rest, size = iter(list(series)), _SAMPLES_PER_PART // samples_each
+    yield list(islice(rest, size))
+    while part := list(islice(rest, size)):
+        yield part
+
 
 class Counter(defaultdict[Labels, float]):
     def __init__(self, name: str, meaning: str, *labels: str) -> None:
         super().__init__(float, {} if labels else {(): 0.0})
         self.name, self.meaning, self.labels = name, meaning, labels
 
-    def family(self) -> CounterMetricFamily:
-        family = CounterMetricFamily(PREFIX + self.name, self.meaning, labels=self.labels)
-        for labels, value in self.items():
-            family.add_metric(labels, value)
-        return family
+    def parts(self) -> Iterator[CounterMetricFamily]:
+        for part in in_parts(self):
+            family = CounterMetricFamily(PREFIX + self.name, self.meaning, labels=self.labels)
+            for labels in part:
+                family.add_metric(labels, self.get(labels, 0))
+            yield family
 
 
 class Histogram:
@@ -41,10 +54,12 @@ class Histogram:
         series[bisect_left(self._bounds, value)] += 1
         series[-1] += value
 
-    def family(self) -> HistogramMetricFamily:
-        family = HistogramMetricFamily(PREFIX + self.name, self.meaning, labels=self.labels)
+    def parts(self) -> Iterator[HistogramMetricFamily]:
         bounds = [*map(floatToGoString, self._bounds), "+Inf"]
-        for labels, series in self._series.items():
-            buckets = list(zip(bounds, accumulate(series[:-1]), strict=True))
-            family.add_metric(labels, buckets, series[-1])
-        return family
+        for part in in_parts(self._series, len(bounds)):
+            family = HistogramMetricFamily(PREFIX + self.name, self.meaning, labels=self.labels)
+            for labels in part:
+                series = self._series[labels]
+                buckets = list(zip(bounds, accumulate(series[:-1]), strict=True))
+                family.add_metric(labels, buckets, series[-1])
+            yield family

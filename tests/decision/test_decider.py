@@ -69,6 +69,25 @@ class Fault(Exception):
     pass
 
 
+async def test_a_waiting_request_that_cannot_be_placed_fails_alone(monkeypatch):
+    rig = Decisions()
+    rig.set_servers(a=1)
+    running = await rig.decide(big(1))
+    poisoned, other = (asyncio.create_task(rig.decide(body)) for body in (chat(2), big(3)))
+    queue, choose = rig.router.dispatcher.queue, rig.router.placer.choose
+    await until(lambda: len(queue) == 2)
+    poison = queue.oldest().prompt
+    monkeypatch.setattr(
+        rig.router.placer, "choose", lambda p, among: choose(p, among if p is not poison else None)
+    )
+    running.settle()
+    async with asyncio.timeout(10):
+        with pytest.raises(TypeError):
+            await poisoned
+        (await other).settle()
+    assert rig.held() == NOTHING
+
+
 @pytest.mark.parametrize("seed", range(6))
 async def test_no_fault_or_change_of_fleet_leaves_a_job_queued_or_a_lease_open(seed, monkeypatch):
     rng, rig, faulted = random.Random(seed), Decisions(queue={"max_requests": 12}), set()

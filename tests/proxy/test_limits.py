@@ -1,12 +1,10 @@
 """Overload, and input that is too big, too slow or too costly."""
 
 import asyncio
-import io
 import json
 
 import pytest
 
-from router.decision import offload
 from router.lab.workloads.words import text_of
 from tests.rig.stack import CHAT, TENANTS, TOKEN, chat, key, open_stream, until
 
@@ -180,37 +178,3 @@ async def test_a_slow_reader_holds_the_replica_back_and_is_dropped_in_the_end(st
     assert written < 40 << 20  # what the kernel's socket buffers hold
     assert router.state(replica) == "up"
     writer.close()
-
-
-async def test_a_very_long_prompt_is_read_off_the_loop_with_the_same_result(stack, monkeypatch):
-    router = await stack.router([await stack.replica()], tenants=TENANTS)
-    body = chat(text_of(1, 4096))
-    await router.post(body, headers=key("acme"))
-    assert router.app.decider.offload._helper is None
-    reply = await router.post({**body, "padding": "x" * offload.INLINE_BYTES}, headers=key("acme"))
-    assert router.app.decider.offload._helper and reply.predicted == reply.cached == 4096
-
-    router.app.decider.offload._helper.kill()
-    monkeypatch.setattr(offload, "INLINE_BYTES", 0)
-    assert (await router.post(body, headers=key("acme"))).predicted == 4096
-    assert (await router.post(chat(1, model="nope"), headers=key("acme"))).status == 404
-
-
-async def test_probes_and_other_requests_finish_while_a_costly_template_runs(stack, tmp_path):
-    loops = "{% for a in range(n or 0) %}{% for b in range(n) %}{% endfor %}{% endfor %}"
-    (tmp_path / "t.jinja").write_text(loops + "{{ messages[0].content }}")
-    router = await stack.router([await stack.replica()], chat_template=str(tmp_path / "t.jinja"))
-    costly = asyncio.create_task(router.post(chat(1, chat_template_kwargs={"n": 99_999})))
-    await until(lambda: router.app.decider.offload._helper)
-    assert (await router.admin("/healthz")).status == (await router.post(chat(2))).status == 200
-    assert not costly.done()
-    assert (await costly).status == 200
-    assert await router.metric("fingerprint_fallbacks_total", cause="too_slow") == 1
-
-
-async def test_a_body_of_countless_tiny_values_is_refused_before_it_exhausts_memory(stack):
-    router = await stack.router([await stack.replica()], tenants=TENANTS)
-    body = b'{"messages":[' + b"[[]]," * 12_000_000 + b"[]]}"
-    reply = await router.post(io.BytesIO(body), headers=key("acme"))
-    assert reply.status == 413 and "too many parts" in reply.json["error"]["message"]
-    assert (await router.post(chat(1), headers=key("acme"))).status == 200

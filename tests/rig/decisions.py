@@ -8,6 +8,7 @@ from router.app import Router
 from router.config.settings import Settings
 from router.decision.request import Request
 from router.fleet.metrics_page import EnginePage, MetricsPage
+from router.fleet.model_list import list_of
 from router.fleet.server import Endpoint
 from router.telemetry.record import Record
 from tests.rig.stack import CHAT, MODEL
@@ -26,7 +27,7 @@ class Decisions:
         for name, count in engine_counts.items():
             server = self.fleet.servers[name]
             server.note_metrics(MetricsPage(engines={n: EnginePage() for n in range(count)}), {}, 0)
-            server.note_models({MODEL: {"id": MODEL}}, hidden=False)
+            server.note_models(list_of({"id": MODEL}), hidden=False)
             server.note_up(0, joins_busy_fleet=False)
         self.replicas |= set(self.fleet.server_of)
 

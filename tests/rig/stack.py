@@ -15,11 +15,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from router.app import Router
 from router.config.loading import load_settings
 from router.lab.engine.fleet import listen
-from router.lab.engine.replica import MODEL, SimReplica
+from router.lab.engine.replica import MODEL
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.processes import local_url
 from router.lab.workloads.words import text_of
 from router.startup import load_tenants
+from tests.rig.quirks import QuirkyReplica
 
 CHAT = "/v1/chat/completions"
 SECRET = "0123456789abcdef0123456789abcdef"
@@ -56,7 +57,7 @@ async def open_stream(request):
     return response
 
 
-class Replica(SimReplica):
+class Replica(QuirkyReplica):
     """A simulated replica that notes its requests. A `fault` answers in the engine's place."""
 
     fault = None
@@ -86,7 +87,7 @@ class Replica(SimReplica):
     async def _intercept(self, request, handler):
         if request.path == "/metrics" and self.metrics_fault:
             return await self.metrics_fault(request)
-        if request.path in ("/health", "/metrics", "/v1/models"):
+        if request.path in ("/health", "/metrics", "/v1/models", "/version"):
             return await handler(request)
         self.seen.append((request.raw_path, request.headers, await request.read()))
         self.open_requests += 1
@@ -153,7 +154,10 @@ class Stack(contextlib.AsyncExitStack):
         super().__init__()
         self._folder, self._tokenizer, self._encoder = folder, tokenizer, encoder
         self._routers = 0
-        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        self.http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            timeout=aiohttp.ClientTimeout(900),
+        )
         self.push_async_callback(self.http.close)
 
     async def replica(self, port=0, root=None, host="127.0.0.1", **options):

@@ -13,6 +13,7 @@ from router.lab.workloads.generators import Size, plan
 from router.prompt.chain import STRIDE, Prompt
 from router.routing.dispatch import Dispatcher, QueueLimits
 from router.routing.engine_stats import EngineReport, EngineStats, set_effective_weights
+from router.routing.gate import Need
 from router.routing.outliers import EjectionRules, Outlier
 from router.routing.placement import Placer
 from router.routing.policies import Tuning
@@ -91,9 +92,7 @@ def test_the_ledger_always_returns_to_zero(policy, steps):
     rig.dispatcher.release(1e9)
     for replica in rig.replicas:
         replica.set_other("peer", Load())
-    assert {(r.requests, r.prefill, r.tokens, r.guessed_prefill) for r in rig.replicas} == {
-        (0,) * 4
-    }
+    assert {(r.requests, r.prefill, r.tokens, r.backlog) for r in rig.replicas} == {(0,) * 4}
     assert rig.dispatcher.queue.tokens == 0
 
 
@@ -171,23 +170,31 @@ def test_without_a_first_token_prefill_is_released_by_estimate():
     assert (replica.prefill, replica.requests) == (0, 1)
 
 
+def report(replica, times=2, **gauges):
+    engine = EngineStats(replica)
+    for _ in range(times):
+        engine.observe(EngineReport(**gauges), engine.booked())
+
+
 def test_estimated_prefill_fills_a_replica_only_when_its_engine_is_behind():
     rig = Rig(1)
-    replica = rig.place((1, 19_968), shows_first_token=False).replica
-    assert not rig.dispatcher.is_saturated(replica) and replica.published.prefill == 0
-    EngineStats(replica).observe(EngineReport(waiting=1), booked_before=1)
-    assert rig.dispatcher.is_saturated(replica)
+    leases = [rig.place((n, 19_968), shows_first_token=False) for n in range(4)]
+    replica, has_room = leases[0].replica, rig.dispatcher.gate.has_room
+    assert has_room(replica, Need(Flow()), 0) and replica.published.prefill == 0
+    report(replica, running=1, waiting=3)
+    assert not has_room(replica, Need(Flow()), 0)
 
 
 def test_a_queue_of_plain_requests_is_not_emptied_onto_the_first_replica_with_room():
     rig = Rig(4)
+    leases = [rig.place((n, 4096), shows_first_token=False) for n in range(40)]
     for replica in rig.replicas:
-        replica.engine_waiting = 1
+        report(replica, running=8, waiting=2)
     for _ in range(40):
         rig.queue("plain").shows_first_token = False
-    rig.replicas[0].engine_waiting = 0
+    next(lease for lease in leases if lease.replica is rig.replicas[0]).close(now=2)
     rig.dispatcher.release(0)
-    assert [replica.requests for replica in rig.replicas] == [10] * 4
+    assert [replica.requests for replica in rig.replicas] == [10] * 4 and len(rig.outcomes) == 1
 
 
 def test_a_replica_that_joins_a_busy_fleet_is_warmed_gradually():
@@ -254,7 +261,7 @@ def test_a_scrape_adds_only_load_that_nobody_booked():
     assert engine.replica.requests == 0
     for _ in range(2):
         engine.observe(EngineReport(running=2, waiting=1), booked_before=0)
-    assert (engine.replica.requests, engine.replica.engine_waiting) == (3, 1)
+    assert (engine.replica.requests, engine.replica.slots.was_full) == (3, True)
 
 
 def test_ejections_grow_to_a_limit():
@@ -293,11 +300,20 @@ def test_short_prefills_overtake_a_long_one_only_for_a_while(busy):
     assert busy.serve(3, now=0.9) == ["short", "long", "later"]
 
 
-def test_late_requests_give_way_to_fresh_ones_and_are_not_starved(busy):
+def test_late_requests_keep_their_turn_while_nobody_has_to_be_refused(busy):
     busy.queue("late")
     for _ in range(30):
         busy.queue("fresh", now=5)
-    assert busy.serve(30, now=5).index("late") == 20
+    assert busy.serve(1, now=5) == ["late"]
+
+
+def test_under_overload_late_requests_give_way_to_fresh_ones_and_are_not_starved(busy):
+    for label in ("refused", "late"):
+        busy.queue(label, 64, has_rivals=True)
+    for _ in range(99):
+        busy.queue("fresh", now=1.1, has_rivals=True)
+    assert busy.outcomes.pop() == ("refused", "queue_full")
+    assert busy.serve(30, now=1.1).index("late") == 20
 
 
 def test_a_full_queue_refuses_the_flood_and_not_the_newcomer(busy):

@@ -1,6 +1,8 @@
 """The client's side of the wire: its connection's state, and a reply written in one call."""
 
 import asyncio
+import socket
+import struct
 import time
 
 from aiohttp import HttpVersion11, web
@@ -29,6 +31,16 @@ SENT = _Sent()
 def is_backed_up(request: web.BaseRequest) -> bool:
     """Whether the client has stopped reading, so that its socket's buffer is full."""
     return request.protocol.writing_paused
+
+
+def reset(request: web.BaseRequest) -> None:
+    """Ends the connection with a TCP reset. To HTTP/1.0, a plain close is the end of a whole reply."""
+    if (transport := request.transport) and not transport.is_closing():
+        no_linger = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, socket.SO_LINGER, no_linger
+        )
+        transport.abort()
 
 
 def send_ok(request: web.BaseRequest, header_lines: bytes, body: bytes) -> bool:

@@ -12,6 +12,7 @@ from aiohttp import web
 from router.proxy.wire.upstream import EVENT_END
 
 _SIZE_LINE = re.compile(rb"([0-9a-fA-F]{1,6})\r\n")
+_COMMENT = ord(":")
 
 
 class Splice:
@@ -37,12 +38,12 @@ class Splice:
 
 
 def count_events(data: bytes) -> int:
-    """0 unless `data` is whole HTTP chunks, each of which ends an event."""
+    """0 unless `data` is whole HTTP chunks, each of which ends an event and is no comment."""
     events = end = 0
     while size_line := _SIZE_LINE.match(data, end):
         start = size_line.end()
         end = start + int(size_line[1], 16) + 2
-        if end > len(data) or not data.endswith(EVENT_END, start, end):
+        if end > len(data) or data[start] == _COMMENT or not data.endswith(EVENT_END, start, end):
             return 0
         events += 1
         if end == len(data):

@@ -1,0 +1,77 @@
+"""Says whether a replica has room for a request now.
+
+Holding a request in the router buys two things: an order between tenants, and a later and better
+choice of replica. Neither is worth an idle engine, so each engine is kept a little ahead, and a
+request is held only on evidence that its engine could not start it. There are two kinds: prompts
+that were sent and have had no first token, and slots that the engine reports to be full.
+
+Others' requests are no such evidence, since an engine serves whoever is in its queue. A router
+that is using less than its part of a busy engine still sends.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from router.routing.queue import Flow
+from router.routing.replica import UNKNOWN_SENDER, Replica
+
+# One engine step's budget. A shorter backlog would leave steps half empty.
+_MIN_BACKLOG_TOKENS = 2048
+_MIN_SPARE_REQUESTS = 2
+_BATCH_DEPTH = 4
+# With no tenants to order, holding only gives our place to those who go round the router. Being
+# this many times their number in the engine costs us 3% of it at most.
+_TIMES_UNKNOWN = 32
+
+
+class Need(NamedTuple):
+    """All that the gate asks of a request. Requests with equal needs get equal answers."""
+
+    flow: Flow
+    # For a request that is already late, its uncached tokens rounded to a power of two. Full steps
+    # now matter more than a short queue in the engine.
+    late_tokens: int = 0
+
+
+class Gate:
+    def __init__(self, backlog_s: float) -> None:
+        self._backlog_s = backlog_s
+        self.ask_for_report: Callable[[Replica], None] = lambda replica: None
+        # The highest class for which another router has requests waiting, where it has any.
+        self.peer_priorities: dict[Replica, int] = {}
+
+    def has_room(self, replica: Replica, need: Need, now: float) -> bool:
+        flow, late_tokens = need
+        depth = _BATCH_DEPTH if late_tokens and not flow.has_rivals else 1
+        most_tokens = depth * max(
+            _MIN_BACKLOG_TOKENS, late_tokens, self._backlog_s * replica.prefill_rate
+        )
+        # Deferred requests wait for something else, such as an adapter, and others pass them.
+        has_backlog = not replica.is_deferring and replica.backlog > most_tokens
+        most_requests = self._most_requests(replica, flow, depth, now)
+        is_full = replica.requests >= most_requests
+        if not (has_backlog or is_full):
+            return True
+        if has_backlog and replica.has_adapters and not replica.slots.was_full:
+            self.ask_for_report(replica)
+        if replica.senders == 1 or self.peer_priorities.get(replica, flow.priority) < flow.priority:
+            return False
+        own, unknown = replica.published, replica.other(UNKNOWN_SENDER).requests
+        if own.requests < unknown * (1 if flow.has_rivals else _TIMES_UNKNOWN):
+            return True
+        if has_backlog and own.prefill > most_tokens / replica.senders:
+            return False
+        return not is_full or own.requests < most_requests / replica.senders
+
+    def _most_requests(self, replica: Replica, flow: Flow, depth: int, now: float) -> float:
+        """A request that a higher class may have to pass is sent only on evidence of a slot. Any
+        other is sent unless there is evidence of none."""
+        slots = replica.slots
+        if not (slots.is_known or flow.is_outranked):
+            return float("inf")
+        count = slots.count
+        spare = max(_MIN_SPARE_REQUESTS, depth * self._backlog_s * count / replica.request_s)
+        if replica.requests >= count + spare and not (slots.is_known and slots.was_full):
+            self.ask_for_report(replica)
+            count = slots.doubt(now)
+        return count + spare

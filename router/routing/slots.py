@@ -1,0 +1,50 @@
+"""Learns how many requests an engine runs at once.
+
+vLLM does not publish that number, and it changes with the requests' lengths. An engine that keeps
+requests waiting for capacity shows it exactly. One that keeps none waiting shows only that it is at
+least what it has been sent, so the estimate then grows, as TCP's window does.
+"""
+
+import math
+
+_FIRST_GUESS = 8
+_GROWTH, _GROWTH_STEP = 1.5, 4
+_DOUBLES_AFTER_S = 0.5  # while a report that was asked for does not come
+
+
+class Slots:
+    __slots__ = ("_asked_at", "_in_flight", "count", "is_known", "was_full")
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """With no reports there is no evidence of a limit."""
+        self.count = math.inf
+        self.was_full = False  # at the last report
+        self.is_known = False  # two reports in a row were full, and the load has not fallen since
+        self._in_flight = 0
+        self._asked_at: float | None = None
+
+    def observe(self, running: int, blocked: int, in_flight: int) -> None:
+        """`blocked` requests wait for capacity. `running` ones, and deferred ones, do not."""
+        if blocked:
+            # Requests that are in flight and not in the engine at all take no slot either.
+            fitting = max(1, running, in_flight - blocked)
+            is_filling = self.was_full and fitting > 1.1 * self.count + 1
+            self.is_known = (self.is_known or self.was_full) and not is_filling
+            self.count = fitting
+        else:
+            # The gauges lag, so what they do not show counts only once two reports have missed it.
+            taken = max(running, min(in_flight, self._in_flight))
+            self.is_known = self.is_known and in_flight >= self.count
+            before = _FIRST_GUESS if self.count == math.inf else self.count
+            self.count = max(before, int(_GROWTH * taken) + _GROWTH_STEP)
+        self.was_full, self._in_flight, self._asked_at = blocked > 0, in_flight, None
+
+    def doubt(self, now: float) -> float:
+        """Notes that the count holds a request back with no proof that the engine is full. Gives a
+        count that grows until a report comes, so that a slow metrics page withholds nothing."""
+        if self._asked_at is None:
+            self._asked_at = now
+        return self.count * (1 << min(30, int((now - self._asked_at) / _DOUBLES_AFTER_S)))
