@@ -86,7 +86,14 @@ class Directory:
             frozenset(tenant.allow),
         )
         models = None if tenant.models is None else frozenset(tenant.models)
-        flow = Flow(name, tenant.weight, _PRIORITIES[tenant.priority])
+        priority = _PRIORITIES[tenant.priority]
+        flow = Flow(
+            name,
+            tenant.weight,
+            priority,
+            has_rivals=len(self._roster.tenants) > 1,
+            is_outranked=any(_PRIORITIES[other] < priority for other in self._roster.priorities),
+        )
         caller = self._callers[name, user] = Caller(name, space, models, flow, tenant.max_in_flight)
         return caller
 

@@ -43,6 +43,7 @@ class Roster:
     tenants: dict[str, str] = field(default_factory=dict)  # each one's settings as JSON, less keys
     tenant_of: dict[bytes, str] = field(default_factory=dict)  # by a key's digest
     user_of: dict[bytes, str] = field(default_factory=dict)  # for the keys that name a user
+    priorities: set[str] = field(default_factory=set)  # all that some tenant has
 
 
 @dataclass
@@ -140,6 +141,7 @@ class _Reader:
         roster.tenants[tenant.name] = tenant.model_dump_json(
             exclude={"api_keys"}, exclude_unset=True
         )
+        roster.priorities.add(tenant.priority)
         if not tenant.api_keys and not roster.ingress:
             return ["api_keys: nobody can call as this tenant; add a key, or configure `ingress`"]
         problems = []

@@ -57,6 +57,20 @@ def test_priorities_are_ordered_high_normal_low(identify):
     assert high < normal == ANYONE.flow.priority < low
 
 
+def test_a_flow_knows_whether_others_may_come_before_it(identify):
+    def standing(own, *others):
+        tenants = [
+            {"name": f"t{n}", "api_keys": f"t{n}-key", "priority": p}
+            for n, p in enumerate((own, *others))
+        ]
+        flow = identify(tenants, key("t0")).flow
+        return flow.has_rivals, flow.is_outranked
+
+    assert standing("low") == (False, False)
+    assert standing("normal", "normal") == standing("normal", "low") == (True, False)
+    assert standing("normal", "low", "high") == standing("low", "normal") == (True, True)
+
+
 def test_raising_a_tenants_epoch_gives_it_a_new_salt(identify):
     for epoch in (0, 1):
         caller = identify([{**TENANTS[0], "epoch": epoch}], key("acme"))
