@@ -90,6 +90,7 @@ def test_one_requests_user_is_not_the_next_ones(config):
     directory = Directory(read(config(tenants=[USERS])).roster)
     sent = [key("backend") | {USER_HEADER: "bob"}, key("ann"), key("backend"), key("ann")]
     assert [directory.identify(h, None).space.user for h in sent] == ["bob", "ann", "", "ann"]
+    assert directory.identify(key("ann"), None) is directory.identify(key("ann"), None)
 
 
 def test_users_count_only_under_the_user_scope(identify):
@@ -183,7 +184,9 @@ def test_a_mistake_names_its_place(config, second, problem):
 def test_two_users_cannot_share_a_key(config):
     keys = [{"key": "k", "user": name} for name in ("ann", "ann", "bob", "cat")]
     lines = read(config(tenants=[{**USERS, "api_keys": keys}])).problem.splitlines()
-    assert len(lines) == 2 and "api_keys[2]: another tenant or user has this key" in lines[0]
+    assert [line.partition(": tenants[0].")[2] for line in lines] == [
+        f"api_keys[{index}]: another tenant or user has this key; make a new one" for index in (2, 3)
+    ]
 
 
 @pytest.mark.parametrize("text", ["tenants: [{name: a}]", "tenants: [{nom: a}]"])

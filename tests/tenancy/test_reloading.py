@@ -114,7 +114,7 @@ async def test_a_file_that_is_still_changing_is_not_read(watch, config, monkeypa
     assert watch.readings == 0
 
 
-async def test_a_reader_that_could_not_run_is_tried_again(watch, config, monkeypatch):
+async def test_a_reader_that_could_not_run_is_tried_again(watch, config, monkeypatch, caplog):
     def starved(source):
         monkeypatch.setattr(reloading, "read_in_child", roster.read)
         raise BlockingIOError
@@ -124,14 +124,17 @@ async def test_a_reader_that_could_not_run_is_tried_again(watch, config, monkeyp
     tenants = watch(config(tenants=TENANTS))
     config(tenants=TENANTS[1:])
     await until(lambda: tenants.identify(key("acme"), None) is None)
-    assert tenants.problem == ""
+    assert tenants.problem == "" and "failed with BlockingIOError" in caplog.text
 
 
-def test_a_child_process_gives_the_same_reading_or_fails_loudly(config):
+def test_a_child_process_gives_the_same_reading_or_fails_loudly(config, monkeypatch):
     source = config(tenants=TENANTS)
     assert roster.read_in_child(source) == roster.read(source)
     with pytest.raises(subprocess.CalledProcessError):
-        roster.read_in_child(replace(source, env=None))
+        roster.read_in_child(replace(source, config=None))
+    monkeypatch.setattr(roster, "_CHILD_TIMEOUT_S", 0.001)
+    with pytest.raises(subprocess.TimeoutExpired):
+        roster.read_in_child(source)
 
 
 def test_a_mistake_stops_start_up(config):

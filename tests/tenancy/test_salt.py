@@ -78,6 +78,27 @@ def test_a_user_comes_from_the_credential_before_the_body():
         salt(users)
 
 
+def test_the_user_is_the_first_field_that_holds_a_name():
+    users = replace(ACME, scope="user")
+    ann = salt(users, user="ann", safety_identifier="bob")
+    for not_a_name in ("", 7, None):
+        fields = {"safety_identifier": "ann", "metadata": {"user_id": "bob"}}
+        assert salt(users, user=not_a_name, **fields) == ann
+
+
+def test_a_clients_salt_may_be_any_text_and_nothing_else():
+    assert salt(cache_salt="\udc00") != salt(cache_salt="\udc01")
+    assert len(salt(replace(ACME, scope="request"))) == len(salt()) == 64
+    with pytest.raises(BadBody, match=r"^`cache_salt` must be a string"):
+        salt(cache_salt=7)
+
+
+def test_messages_with_no_media_id_go_on_byte_for_byte():
+    body = Body(b'{"messages": [ {"content":  "\\u0041"} ]}')
+    seal(body, ACME, unlimited)
+    assert b'[ {"content":  "\\u0041"} ]' in body.encode()
+
+
 def test_side_doors_are_closed_unless_allowed():
     doors = {
         "kv_transfer_params": {"a": 1},
