@@ -27,6 +27,9 @@ def run(
     own_requests: Annotated[Path | None, Option(help="Your requests and their answers.")] = None,
     requests: Annotated[int, Option(min=1, help="Measured requests.")] = 200,
     rate: Annotated[float | None, Option(min=0.001, help="A second: 4, or a trace's own.")] = None,
+    agents: Annotated[int | None, Option(min=1, help="Run this many in a closed loop.")] = None,
+    seconds: Annotated[float, Option(min=0.1, max=1e6, help="Of a closed loop.")] = 300,
+    think_s: Annotated[float, Option(min=0, max=1e6, help="An agent's mean, between turns.")] = 2,
     seed: int = 1,
     prompt_tokens: Annotated[int, Option(min=16, help="A typical prompt.")] = 2000,
     output_tokens: Annotated[int, Option(min=1, help="A typical answer.")] = 32,
@@ -45,13 +48,17 @@ def run(
     timeout: Annotated[float, Option(min=0.1, help="Seconds for each request.")] = 300,
     out: Annotated[Path | None, Option(help="Default: bench-TIME.json.")] = None,
 ) -> None:
-    """Send a seeded workload at a fixed rate, and save what was measured."""
+    """Send a seeded workload at a fixed rate or from agents, and save what was measured."""
     from router.lab.bench.figures import print_run
     from router.lab.bench.runner import Options, run_bench
     from router.lab.workloads.generators import WORKLOADS
 
     if own_requests and (trace or case not in ("cold", "warm")):
         raise ConfigError("--own-requests goes with --case cold or warm, and without --trace.")
+    if agents and (own_requests or rate or case != "cold"):
+        raise ConfigError(
+            "--agents is a closed loop, and goes without --rate, --case and --own-requests."
+        )
     out = out or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
     if not out.parent.is_dir() or out.is_dir():
         raise ConfigError(f"--out: {out} cannot be written; name a file in a folder that exists")
@@ -77,6 +84,9 @@ def run(
         chat_template=chat_template,
         label=label,
         timeout_s=timeout,
+        agents=agents or 0,
+        seconds=seconds,
+        think_s=think_s,
     )
     result = asyncio.run(run_bench(options))
     print_run(result)
@@ -88,7 +98,9 @@ def run(
 def compare(
     files: Annotated[list[Path], Argument(help="Bench runs. The first is the baseline's.")],
     html: Annotated[Path | None, Option(help="Write a report with plots here.")] = None,
-    min_gain: Annotated[float, Option(help="In p90 first-token time, as a share.")] = 0.1,
+    min_gain: Annotated[
+        float, Option(help="In p90 first token, or agents' turns, as a share.")
+    ] = 0.1,
 ) -> None:
     """Set runs side by side. Exits with 0 if accepted, 1 if rejected, 3 if incomparable."""
     from router.lab.bench.compare import Comparison

@@ -23,6 +23,12 @@ def simulate(
     scope: Annotated[Literal["organisation", "user", "request"], Option()] = "organisation",
     rate: Annotated[float | None, Option(min=0.001, help="Requests a second.")] = None,
     requests: Annotated[int | None, Option(min=1, help="Default: by fleet, or a trace.")] = None,
+    agents: Annotated[int | None, Option(min=1, help="Run this many in a closed loop.")] = None,
+    seconds: Annotated[float, Option(min=1, max=1e6, help="Of a closed loop.")] = 1800,
+    think_s: Annotated[float, Option(min=0, max=1e6, help="An agent's mean, between turns.")] = 2,
+    max_hold_s: Annotated[
+        float | None, Option(min=0, help="Default: queue.max_hold_s, or 45.")
+    ] = None,
     seed: int = 1,
     prompt_tokens: Annotated[int, Option(min=16, help="A typical prompt.")] = 8000,
     output_tokens: Annotated[int, Option(min=1, help="A typical answer.")] = 150,
@@ -32,6 +38,7 @@ def simulate(
     prefill_rate: Annotated[float | None, Option(min=1, help="Tokens a second.")] = None,
     step_ms: Annotated[float | None, Option(min=0.01, help="An engine step's fixed cost.")] = None,
     batch_tokens: Annotated[int | None, Option(min=64, help="max-num-batched-tokens.")] = None,
+    max_num_seqs: Annotated[int | None, Option(min=1, help="Running at once on each.")] = None,
     routers: Annotated[int, Option(min=1, help="Requests are dealt to them at random.")] = 1,
     hint_delay_ms: Annotated[float, Option(min=0)] = 20,
     hints: Annotated[bool, Option(help="Whether the routers share hints.")] = True,
@@ -47,17 +54,19 @@ def simulate(
     """Run the router's own routing code on simulated engines, in virtual time."""
     from router.lab.bench.run_file import read_run
     from router.lab.display import progress
-    from router.lab.engine.scheduler import EngineSpec
+    from router.lab.engine.scheduler import DEFAULT_ENGINE
     from router.lab.simulation import questions
     from router.lab.simulation.capacity import Slo
     from router.lab.simulation.fit import fit_engine
     from router.lab.simulation.world import POLICIES, Setup
-    from router.lab.workloads import generators
+    from router.lab.workloads import agent_tasks, generators
     from router.lab.workloads.trace import read_trace
 
     file = read_yaml(config) if config else {}
     taken = {name: file[name] for name in ("policy", "routing", "queue") if name in file}
     settings = validate(Settings, taken, {(): str(config)})
+    if max_hold_s is not None:
+        settings = questions.changed(settings, {"max_hold_s": max_hold_s}, "--max-hold-s")
     run = read_run(fit) if fit else None
     replicas = replicas or (run and run.manifest.replicas) or Setup.replicas
     given: dict[str, Any] = {
@@ -65,18 +74,30 @@ def simulate(
         "prefill_tokens_per_s": prefill_rate,
         "step_s": step_ms and step_ms / 1000,
         "batch_tokens": batch_tokens,
+        "max_num_seqs": max_num_seqs,
         # A trace knows nothing finer than its blocks. Long prompts need no more, and run faster.
         "block_tokens": TRACE_BLOCK_TOKENS if trace or prompt_tokens >= 8000 else STRIDE,
     }
-    engine = fit_engine(run) if run else EngineSpec()
+    engine = fit_engine(run) if run else DEFAULT_ENGINE
     engine = replace(engine, **{name: value for name, value in given.items() if value})
-    if trace:
+    size = generators.Size(
+        replicas * engine.cache_tokens, prompt_tokens, output_tokens, working_set
+    )
+    planned, loop = [], None
+    if agents:
+        if capacity or replicas_needed or rate or requests:
+            raise ConfigError(
+                "--agents is a closed loop, which has --seconds in place of --rate, --requests, "
+                "--capacity and --replicas-needed."
+            )
+        task = (
+            agent_tasks.recorded_task(read_trace(trace)) if trace else agent_tasks.coding_task(size)
+        )
+        loop = agent_tasks.ClosedLoop(agents, task, seconds, think_s, seed)
+    elif trace:
         planned = read_trace(trace)[:requests]
         planned = generators.at_rate(planned, rate) if rate else planned
     else:
-        size = generators.Size(
-            replicas * engine.cache_tokens, prompt_tokens, output_tokens, working_set
-        )
         name = one_of("--workload", workload, list(generators.WORKLOADS))
         requests = requests or size.steady_requests
         planned = generators.plan(name, size, requests, rate or 1.5 * replicas, seed)
@@ -92,7 +113,7 @@ def simulate(
         seed=seed,
     )
     slo = Slo(slo_first_token_s, slo_token_ms / 1000, slo_share)
-    study = questions.Study(planned, setup, settings, scope, slo, capacity, replicas_needed)
+    study = questions.Study(planned, setup, settings, scope, slo, capacity, replicas_needed, loop)
     variants, answers = list(questions.variants(sweep or [])), []
     with progress("simulating", len(variants)) as advance:
         for variant in variants:
@@ -103,9 +124,39 @@ def simulate(
         swept = {"sweep": answers, "config": study.snippet(best)} if sweep else {}
         print(json.dumps({**best, "simulated": True, "engine": asdict(engine), **swept}, indent=2))
         return
-    _print(answers)
+    (_print_agents if agents else _print)(answers)
     if snippet := study.snippet(best):
         print(f"# The best of these, for your config file:\n{snippet}")
+
+
+def _name(answer: dict[str, Any]) -> str:
+    return " ".join(f"{k}={v}" for k, v in answer["variant"].items()) or str(answer["policy"])
+
+
+def _print_agents(answers: list[dict[str, Any]]) -> None:
+    from router.lab.display import number, percent, print_table
+
+    first = answers[0]
+    print_table(
+        [
+            *("", "Turns a second", "Token reuse", "First token p50, ms", "p90", "p99"),
+            *("Longest hold, s", "Task p50, s", "p90", "p99", "Refused"),
+        ],
+        [
+            [
+                _name(answer),
+                number(answer["turns_per_s"], 2),
+                percent(answer["token_reuse"]),
+                *map(number, answer["first_token_ms"].values()),
+                number(answer["longest_hold_s"]),
+                *map(number, answer["task_s"].values()),
+                answer["refused"],
+            ]
+            for answer in answers
+        ],
+        f"Simulated: {first['agents']:,} agents for {first['seconds']:g} s, "
+        f"on {first['replicas']} replicas",
+    )
 
 
 def _print(answers: list[dict[str, Any]]) -> None:
@@ -128,7 +179,7 @@ def _print(answers: list[dict[str, Any]]) -> None:
         ],
         [
             [
-                " ".join(f"{k}={v}" for k, v in answer["variant"].items()) or answer["policy"],
+                _name(answer),
                 *(percent(answer[name]) for name in ("token_reuse", "request_reuse")),
                 *map(number, answer["first_token_ms"].values()),
                 percent(answer["slo_met"]),

@@ -17,6 +17,10 @@ def percentiles_ms(seconds: Sequence[float]) -> dict[str, float | None]:
     return {name: None if s is None else round(1000 * s, 1) for name, s in found.items()}
 
 
+def percentiles_s(seconds: Sequence[float]) -> dict[str, float | None]:
+    return {name: ms and round(ms / 1000, 1) for name, ms in percentiles_ms(seconds).items()}
+
+
 def reuse(prompt_and_cached: Sequence[tuple[int, int]]) -> tuple[float | None, float | None]:
     """Token-weighted and request-weighted."""
     tokens = sum(prompt for prompt, _ in prompt_and_cached)

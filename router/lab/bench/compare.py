@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from router.lab.bench.figures import FIGURES
 from router.lab.bench.run_file import Run
@@ -24,10 +24,21 @@ _FIXED = (
     "warm_up_requests",
     "requests",
     "window_s",
+    "agents",
+    "think_s",
 )
 _VARIED = ("policy", "case", "prefix_caching")
-_JUDGED = "First token p90, ms"
 _THROUGHPUT_KEPT = 0.97
+
+
+class _Goal(NamedTuple):
+    figure: str
+    name: str
+    sign: int  # of an improvement
+
+
+_SOONER = _Goal("First token p90, ms", "p90 first-token time", -1)
+_MORE_TURNS = _Goal("Requests per second", "the rate of turns", 1)
 
 
 @dataclass
@@ -43,10 +54,12 @@ class Comparison:
         for run in runs:
             self.groups.setdefault(run.manifest.label, []).append(run)
         self.baseline, *candidates = self.groups
+        # Agents that get more done also wait differently, so a closed loop is judged by its rate.
+        self._goal = _MORE_TURNS if runs[0].manifest.agents else _SOONER
         self.rule = (
-            f"p90 first-token time at least {min_gain:.0%} below the baseline's, beyond the noise "
-            f"between repeats; no more failures; {_THROUGHPUT_KEPT:.0%} of its throughput; and no "
-            "fewer correct answers."
+            f"{self._goal.name} at least {min_gain:.0%} {'above' if self._goal.sign > 0 else 'below'} "
+            f"the baseline's, beyond the noise between repeats; no more failures; "
+            f"{_THROUGHPUT_KEPT:.0%} of its throughput; and no fewer correct answers."
         )
         self.judgements = [self._judge(label, min_gain) for label in candidates]
 
@@ -99,11 +112,12 @@ class Comparison:
             before, after = self.values(self.baseline, figure), self.values(label, figure)
             if before and after and is_worse(fmean(before), fmean(after)):  # type: ignore[no-untyped-call]
                 faults.append(f"{figure}: {fmean(after):.1f} against {fmean(before):.1f}")
-        before, after = self.values(self.baseline, _JUDGED), self.values(label, _JUDGED)
-        if not before or not after:
+        goal = self._goal
+        before, after = self.values(self.baseline, goal.figure), self.values(label, goal.figure)
+        if not any(before) or not after:
             return Judgement(label, "REJECTED", [*faults, "a run has no first-token times"])
-        gain = fmean(before) - fmean(after)
-        change = f"p90 first-token time changes by {-gain / fmean(before):+.0%}"
+        gain = goal.sign * (fmean(after) - fmean(before))
+        change = f"{goal.name} changes by {goal.sign * gain / fmean(before):+.0%}"
         noise = difference_margin_95(before, after)
         if gain < min_gain * fmean(before):
             faults.append(change)

@@ -41,6 +41,10 @@ FIGURES: dict[str, Figure] = {
 def print_run(run: Run) -> None:
     rows = [[name, number(figure.read(run), figure.decimals)] for name, figure in FIGURES.items()]
     rows += [[f"Failed with {cause}", str(n)] for cause, n in run.summary.failures.items()]
+    if agents := run.agents:
+        rows.append(["Longest wait for a turn, s", number(agents.longest_wait_s, 1)])
+        rows.append(["Tasks finished", str(agents.tasks)])
+        rows += [[f"Task time {p}, s", number(s, 1)] for p, s in agents.task_s.items()]
     if run.engines.restarts:
         rows.append(["Replica restarts", str(run.engines.restarts)])
     if priming := run.priming:

@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from router.config.base import ConfigError
+from router.lab.bench.agents import AgentFigures
 from router.lab.bench.client import Result
 from router.lab.bench.counters import EngineFigures
 from router.lab.bench.summary import Summary
@@ -32,6 +33,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     warm_up_requests: int
     requests: int
     window_s: float
+    agents: int = 0  # in a closed loop; 0 for an open one
+    think_s: float = 0
 
 
 class Run(msgspec.Struct):
@@ -41,6 +44,7 @@ class Run(msgspec.Struct):
     engines: EngineFigures
     priming: Summary | None
     results: list[Result]
+    agents: AgentFigures | None = None
 
 
 def read_run(path: Path) -> Run:

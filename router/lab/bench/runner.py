@@ -16,10 +16,12 @@ from router.config.base import ConfigError
 from router.config.settings import ModelSettings
 from router.fleet.tokenizer_files import TokenizerMissing, find_tokenizer
 from router.lab.bench import client, schedule
+from router.lab.bench.agents import play_agents, sdk_turns
 from router.lab.bench.counters import Counters
 from router.lab.bench.run_file import FORMAT, Manifest, Run
 from router.lab.bench.summary import Summary, summarise
 from router.lab.display import progress
+from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, coding_task, recorded_task
 from router.lab.workloads.generators import Planned, Size, at_rate, plan
 from router.lab.workloads.json_lines import read_any_text
 from router.lab.workloads.trace import read_trace
@@ -52,6 +54,9 @@ class Options:
     chat_template: Path | None = None
     label: str | None = None
     timeout_s: float = 300
+    agents: int = 0
+    seconds: float = 300
+    think_s: float = ClosedLoop.think_s
 
 
 async def run_bench(options: Options) -> Run:
@@ -68,7 +73,9 @@ async def run_bench(options: Options) -> Run:
         # A fresh salt starts each run cold, with the same text and no reset of the replicas.
         salt = secrets.token_hex(8) if options.salted else ""
         primers: list[client.ScheduledRequest] = []
-        if path := options.own_requests:
+        if options.agents:
+            loop = _closed_loop(options, manifest)
+        elif path := options.own_requests:
             rate = options.rate or DEFAULT_RATE
             measured = schedule.own_schedule(path, rate, options.seed, model, salt, options.keys)
             manifest.workload, primers = _file_label(path), measured
@@ -77,7 +84,8 @@ async def run_bench(options: Options) -> Run:
             keys = dict(zip(sorted({r.tenant for r in planned}), cycle(options.keys)))
             measured = schedule.schedule_of(planned, model, salt, keys)
             primers = schedule.schedule_of(schedule.priming(planned), model, salt, keys)
-        manifest.requests, manifest.window_s = len(measured), round(measured[-1].at, 3)
+        if not options.agents:
+            manifest.requests, manifest.window_s = len(measured), round(measured[-1].at, 3)
 
         unrelated = schedule.schedule_of(schedule.warm_up(options.warm_up), model, salt)
         unrelated = [replace(request, headers=headers) for request in unrelated]
@@ -88,10 +96,30 @@ async def run_bench(options: Options) -> Run:
         is_warm = options.case == "warm"
         priming = await _unmeasured(http, options.url, "priming", primers if is_warm else [])
         counters = Counters(http, replicas)
-        with progress("measuring", len(measured)) as advance:
+        agents, urls = None, [options.url]
+        with progress("measuring", manifest.requests or None) as advance:
             async with counters.counting():
-                results = await client.play(http, [options.url], measured, advance)
-    return Run(FORMAT, manifest, summarise(results), counters.figures(), priming, results)
+                if options.agents:
+                    turn = sdk_turns(model, salt, options.timeout_s, options.keys)
+                    results, agents = await play_agents(http, urls, loop, turn, advance)
+                else:
+                    results = await client.play(http, urls, measured, advance)
+    if not results:
+        raise ConfigError("No turn ended in the judged part of the run; give more --seconds.")
+    summary = summarise(results, options.seconds * (1 - WARM_UP) if agents else None)
+    return Run(FORMAT, manifest, summary, counters.figures(), priming, results, agents)
+
+
+def _closed_loop(options: Options, manifest: Manifest) -> ClosedLoop:
+    manifest.agents, manifest.think_s = options.agents, options.think_s
+    manifest.window_s = options.seconds
+    if options.trace:
+        manifest.workload = _file_label(options.trace)
+        task = recorded_task(read_trace(options.trace))
+    else:
+        size = Size(0, options.prompt_tokens, options.output_tokens)
+        manifest.workload, manifest.size, task = "coding tasks", asdict(size), coding_task(size)
+    return ClosedLoop(options.agents, task, options.seconds, options.think_s, options.seed)
 
 
 def _plan(options: Options, manifest: Manifest) -> list[Planned]:

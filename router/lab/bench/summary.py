@@ -27,9 +27,12 @@ class Summary(Reuse):
     tenants: dict[str, Reuse]
 
 
-def summarise(results: Sequence[Result]) -> Summary:
+def summarise(results: Sequence[Result], seconds: float | None = None) -> Summary:
+    """Rates are over `seconds`, or else over the time until the last request ended."""
     good = [result for result in results if not result.error]
-    seconds = max((result.at + (result.total_s or 0) for result in results), default=0) or 1e-9
+    seconds = (
+        seconds or max((result.at + (result.total_s or 0) for result in results), default=0) or 1e-9
+    )
     output = _total([result.output_tokens for result in good])
     checked = [result.correct for result in results if result.correct is not None]
     tenants = sorted({result.tenant for result in results} - {""})

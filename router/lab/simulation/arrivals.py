@@ -19,11 +19,16 @@ class Arrival(NamedTuple):
     tenant: str
 
 
-def arrivals_of(planned: list[Planned], grain: int, scope: Scope = "organisation") -> list[Arrival]:
-    """`grain` is both the engine's block and the router's stride."""
+def arrivals_of(
+    planned: list[Planned], grain: int, scope: Scope = "organisation", batch: str = ""
+) -> list[Arrival]:
+    """`grain` is both the engine's block and the router's stride.
+
+    `batch` tells one call's requests from another's, where each request has its own salt.
+    """
     arrivals = []
     for index, request in enumerate(planned):
-        within = {"organisation": "", "user": request.user, "request": str(index)}[scope]
+        within = {"organisation": "", "user": request.user, "request": f"{batch}{index}"}[scope]
         state = digest(request.tenant, within)
         is_chat = request.parts[0].role != "user"
         blocks: list[int] = []

@@ -3,16 +3,22 @@
 import heapq
 import math
 import random
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, cast, get_args
 
-from router.lab.engine.scheduler import Engine, EngineSpec, Request, Step
+import msgspec
+
+from router.lab.engine.scheduler import DEFAULT_ENGINE, Engine, EngineSpec, Request, Step
 from router.lab.simulation import baselines
 from router.lab.simulation.arrivals import Arrival
+from router.routing.bookings import Bookings
+from router.routing.conversations import Conversation
 from router.routing.dispatch import Dispatcher, QueueLimits
 from router.routing.engine_stats import EngineReport, EngineStats, set_effective_weights
+from router.routing.hold import TICK_S, Hold, Turn
+from router.routing.patience import STREAM_S
 from router.routing.placement import Lease, Placer
 from router.routing.policies import PolicyName, Tuning
 from router.routing.queue import Answer, Flow, Job
@@ -28,9 +34,10 @@ _QUEUE_TICK_S = 0.05
 class Setup:
     replicas: int = 8
     policy: str = "warm"
-    engine: EngineSpec = field(default_factory=lambda: EngineSpec(block_tokens=512))
+    engine: EngineSpec = field(default_factory=lambda: replace(DEFAULT_ENGINE, block_tokens=512))
     tuning: Tuning = field(default_factory=Tuning)
     limits: QueueLimits = field(default_factory=QueueLimits)
+    longest_hold_s: float = STREAM_S  # 0 turns the hold off
     routers: int = 1
     hint_delay_s: float | None = 0.02  # None if the routers share nothing
     speeds: tuple[float, ...] = (1.0,)  # dealt to the replicas in turn, for a mixed fleet
@@ -44,6 +51,9 @@ class Outcome:
     arrival: Arrival
     at: float
     lease: Lease | None = None
+    turn: Turn | None = None
+    hold: Hold | None = None
+    held_s: float = 0.0
     admitted_at: float = 0.0
     first_token_s: float = math.inf  # stays so if it was refused
     total_s: float = math.inf
@@ -72,8 +82,23 @@ class _Router:
         self.engines = [EngineStats(replica) for replica in self.replicas]
         self.placer.set_members(self.replicas)
         self.dispatcher = Dispatcher(self.placer, limits, lambda constraint: self.replicas)
+        self.hold: Hold | None = None
+        if setup.policy == "warm" and setup.longest_hold_s and limits.max_requests:
+            self.hold = Hold(Bookings(name, grain), self.dispatcher.candidates, limits.max_requests)
         if setup.routers > 1 and setup.hint_delay_s is not None:
             self.placer.listener = self
+            if self.hold:
+                self.hold.bookings.report = self._report
+
+    def _report(self, conversation: Conversation, lost_tokens: int) -> None:
+        def deliver(hold: Hold, report: Conversation) -> None:
+            hold.hear(report, lost_tokens, self._world.now)
+
+        for peer in self._world.routers:
+            if peer is not self and peer.hold:
+                twin = conversation.replica and peer.placer.replicas[conversation.replica.name]
+                report = msgspec.structs.replace(conversation, replica=twin, router=self.name)
+                self._world.after(self._world.setup.hint_delay_s or 0, deliver, peer.hold, report)
 
     def recorded(self, replica: Replica, chain: bytes, unnamed_tokens: int) -> None:
         self._tell_peers(
@@ -161,7 +186,8 @@ class World:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = count()
-        self._unfinished = 0
+        self._unfinished: float = 0
+        self._deal = random.Random(setup.seed)
         spec = setup.engine
         pool = baselines.PooledCache(setup.replicas * spec.cache_tokens // spec.block_tokens)
         self.gpus: dict[str, _Gpu] = {}
@@ -182,15 +208,38 @@ class World:
         self.at(self.now + delay, action, *arguments)
 
     def ended(self, outcome: Outcome) -> None:
+        if outcome.hold and outcome.turn:
+            outcome.hold.ended(outcome.turn, self.now, outcome.cached)
+            outcome.turn = None
         self._unfinished = self._unfinished - 1 if self._on_end(outcome) else -1
 
     def run(self, arrivals: list[Arrival], times: Iterable[float] = ()) -> list[Outcome]:
         """`times`, if given, replace the arrivals' own."""
         outcomes = list(map(Outcome, arrivals, times or (arrival.at for arrival in arrivals)))
         self._unfinished = len(outcomes)
-        deal, coming = random.Random(self.setup.seed), iter(outcomes)
+        self._play(iter(outcomes))
+        return outcomes
+
+    def run_until(self, seconds: float) -> None:
+        """For a caller that sends requests from events of its own."""
+        self._unfinished = math.inf
+        self.at(seconds, setattr, self, "_unfinished", 0)
+        self._play(iter(()))
+
+    def send(self, outcome: Outcome) -> None:
+        router = self._deal.choice(self.routers)
+        job = Job(outcome.arrival.prompt, flow=Flow(outcome.arrival.tenant))
+        if router.hold:
+            outcome.hold = router.hold
+            outcome.turn = turn = router.hold.arrive(job, self.now, self.setup.longest_hold_s)
+            if turn and turn.is_held:
+                turn.resume = lambda: self.after(0, self._dispatch, outcome, router, job)
+                return
+        self._dispatch(outcome, router, job)
+
+    def _play(self, coming: Iterator[Outcome]) -> None:
         due = next(coming, None)
-        scrape_at = tick_at = 0.0
+        scrape_at = tick_at = hold_at = 0.0
         events = self._events
         while self._unfinished > 0:
             waiting = [router.dispatcher for router in self.routers if router.dispatcher.queue]
@@ -198,20 +247,25 @@ class World:
                 self._has_room, tick_at = False, self.now + _QUEUE_TICK_S
                 for dispatcher in waiting:
                     dispatcher.release(self.now)
+            holding = [router.hold for router in self.routers if router.hold and router.hold.held]
+            if holding and self.now >= hold_at:
+                hold_at = self.now + TICK_S
+                for hold in holding:
+                    hold.release(self.now)
             if self.now >= scrape_at:
                 scrape_at = self.now + _SCRAPE_S
                 self._scrape()
             next_at = min(events[0][0] if events else math.inf, tick_at if waiting else math.inf)
+            next_at = min(next_at, hold_at) if holding else next_at
             if due and due.at <= next_at:
                 self.now = due.at
-                self._arrive(due, deal.choice(self.routers))
+                self.send(due)
                 due = next(coming, None)
             elif events and events[0][0] == next_at:
                 self.now, _, action, arguments = heapq.heappop(events)
                 action(*arguments)
             else:
                 self.now = next_at
-        return outcomes
 
     def _note_room(self) -> None:
         self._has_room = True
@@ -224,8 +278,8 @@ class World:
                 engine.observe(gpu.report(), engine.booked())
             set_effective_weights(router.engines, self.now, 0)
 
-    def _arrive(self, outcome: Outcome, router: _Router) -> None:
-        job = Job(outcome.arrival.prompt, flow=Flow(outcome.arrival.tenant))
+    def _dispatch(self, outcome: Outcome, router: _Router, job: Job) -> None:
+        outcome.held_s = self.now - outcome.at
         if lease := router.dispatcher.submit(job, self.now):
             self._send(outcome, lease)
         else:
@@ -239,5 +293,7 @@ class World:
             self.ended(outcome)
             return
         outcome.lease, arrival = answer, outcome.arrival
+        if outcome.hold and outcome.turn:
+            outcome.hold.placed(outcome.turn, answer)
         request = Request(arrival.blocks, arrival.prompt.tokens, arrival.output_tokens, outcome)
         self.after(self.setup.engine.overhead_s, self.gpus[answer.replica.name].add, request)

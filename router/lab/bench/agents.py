@@ -1,0 +1,78 @@
+"""A closed-loop client: each agent sends its next turn only once it has the last one's answer."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import aiohttp
+import msgspec
+
+from router.lab.bench import client
+from router.lab.bench.schedule import schedule_of
+from router.lab.statistics import percentiles_s
+from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, Step
+
+
+class AgentFigures(msgspec.Struct):
+    turns_per_s: float
+    longest_wait_s: float  # for a whole turn, counting those that the end of the run cut short
+    tasks: int
+    task_s: dict[str, float | None]
+
+
+def sdk_turns(
+    model: str, salt: str, timeout_s: float | None, keys: Sequence[str] = ()
+) -> Callable[[Step], client.ScheduledRequest]:
+    """Makes requests that say how long they will wait, as the official SDKs' do."""
+
+    def request_for(step: Step) -> client.ScheduledRequest:
+        (request,) = schedule_of([replace(step.request, at=0)], model, salt)
+        request.headers = client.bearer(keys[step.agent % len(keys)] if keys else None)
+        if timeout_s:
+            request.headers["x-stainless-read-timeout"] = f"{timeout_s:g}"
+        return request
+
+    return request_for
+
+
+async def play_agents(
+    http: aiohttp.ClientSession,
+    urls: Sequence[str],
+    loop: ClosedLoop,
+    request_for: Callable[[Step], client.ScheduledRequest],
+    on_result: Callable[[client.Result], object] = lambda result: None,
+) -> tuple[list[client.Result], AgentFigures]:
+    """The turns that ended after the warm-up, and any that failed in it. Each picks a URL at random."""
+    start, judged_from = time.monotonic(), WARM_UP * loop.seconds
+    results: list[client.Result] = []
+    tasks_s: list[float] = []
+    waits_s = [0.0]
+
+    async def agent(number: int) -> None:
+        deal, task_began_at = random.Random(number), 0.0
+        for step in loop.steps(number):
+            await asyncio.sleep(step.wait_s)
+            at = time.monotonic() - start
+            task_began_at = at if step.is_first else task_began_at
+            try:
+                (result,) = await client.play(
+                    http, [deal.choice(urls)], [request_for(step)], on_result
+                )
+            finally:
+                now = time.monotonic() - start
+                waits_s.append(now - at)
+            result.at = at
+            if now >= judged_from or result.error:
+                results.append(result)
+            if now >= judged_from and step.is_last:
+                tasks_s.append(now - task_began_at)
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(loop.seconds), asyncio.TaskGroup() as group:
+            for number in range(loop.agents):
+                group.create_task(agent(number))
+    rate = sum(not result.error for result in results) / (loop.seconds - judged_from)
+    return results, AgentFigures(rate, max(waits_s), len(tasks_s), percentiles_s(tasks_s))

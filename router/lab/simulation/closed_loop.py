@@ -1,0 +1,88 @@
+"""Runs agents in a closed loop in virtual time, and says how much they get done."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from router.lab.simulation.arrivals import Scope, arrivals_of
+from router.lab.simulation.world import Outcome, Setup, World
+from router.lab.statistics import percentiles_ms, percentiles_s, reuse
+from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, Step
+
+
+@dataclass(slots=True)
+class _Agent:
+    steps: Iterator[Step]
+    task_began_at: float = 0.0
+    is_last_turn: bool = False
+
+
+class _Run:
+    def __init__(self, setup: Setup, loop: ClosedLoop, scope: Scope) -> None:
+        self.world = World(setup, self._ended)
+        self.waiting: dict[Outcome, _Agent] = {}
+        self.served: list[Outcome] = []
+        self.tokens: list[tuple[int, int]] = []  # of each one's prompt, and cached
+        self.reasons: Counter[str] = Counter()
+        self.tasks_s: list[float] = []
+        self.refused = 0
+        self.longest_hold_s = 0.0
+        self._sent = count()
+        self._scope, self._judged_from = scope, WARM_UP * loop.seconds
+        for number in range(loop.agents):
+            self._think(_Agent(loop.steps(number)))
+
+    def _think(self, agent: _Agent) -> None:
+        step = next(agent.steps)
+        self.world.after(step.wait_s, self._send, agent, step)
+
+    def _send(self, agent: _Agent, step: Step) -> None:
+        world, request = self.world, step.request
+        if step.is_first:
+            agent.task_began_at = world.now
+        agent.is_last_turn = step.is_last
+        grain, batch = world.setup.engine.block_tokens, f"{next(self._sent)}/"
+        outcome = Outcome(arrivals_of([request], grain, self._scope, batch)[0], world.now)
+        self.waiting[outcome] = agent
+        world.send(outcome)
+
+    def _ended(self, outcome: Outcome) -> bool:
+        agent, now = self.waiting.pop(outcome), self.world.now
+        self.longest_hold_s = max(self.longest_hold_s, outcome.held_s)
+        if outcome.lease is None:
+            self.refused += 1
+        elif now >= self._judged_from:
+            self.served.append(outcome)
+            self.tokens.append((outcome.arrival.prompt.tokens, outcome.cached))
+            self.reasons[outcome.lease.reason] += 1
+            outcome.arrival.blocks.clear()  # a long run would not fit in memory
+            if agent.is_last_turn:
+                self.tasks_s.append(now - agent.task_began_at)
+        self._think(agent)
+        return True
+
+
+def run_agents(setup: Setup, loop: ClosedLoop, scope: Scope = "organisation") -> dict[str, Any]:
+    """Refusals and the longest hold are of the whole run; the rest is from after the warm-up."""
+    run = _Run(setup, loop, scope)
+    run.world.run_until(loop.seconds)
+    first_token_s = [outcome.first_token_s for outcome in run.served]
+    still_held = [loop.seconds - o.at for o in run.waiting if o.turn and o.turn.is_held]
+    return {
+        "agents": loop.agents,
+        "seconds": loop.seconds,
+        "requests": len(run.served),
+        "turns_per_s": round(len(run.served) / (loop.seconds * (1 - WARM_UP)), 3),
+        "refused": run.refused,
+        "token_reuse": reuse(run.tokens)[0],
+        "first_token_ms": percentiles_ms(first_token_s),
+        "longest_first_token_s": round(max(first_token_s, default=0), 1),
+        "held_turns": sum(outcome.held_s > 0 for outcome in run.served),
+        "longest_hold_s": round(max([run.longest_hold_s, *still_held]), 1),
+        "tasks": len(run.tasks_s),
+        "task_s": percentiles_s(run.tasks_s),
+        "preemptions": sum(gpu.engine.preemptions for gpu in run.world.gpus.values()),
+        "reasons": dict(run.reasons),
+    }

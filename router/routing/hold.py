@@ -1,0 +1,275 @@
+"""Holds agents' turns back when their histories overflow the caches.
+
+An agent sends its whole history every few seconds. Once the histories do not fit, each is evicted
+just before it is needed, and the engines spend their time recomputing. The hold is a stage in front
+of the dispatcher that lets only as many conversations run as fit.
+
+Every agent has a place until the rooms are full and the engines are seen to lose time on evicted
+histories. The rooms are then contended. A turn whose conversation has a place goes to its replica
+at once, unless the room has overflowed and the conversation ranks last there. Any other agent's turn
+is held until a room has space for it, or until its client cannot safely wait longer. An overdue turn
+runs once, and its conversation usually goes back to the line.
+
+Rank is by priority, then by the tenant's share, then by age. Letting the oldest run to their end
+finishes tasks soonest, and leaves the young to wait, whose overdue turns are cheap because their
+histories are short. A place is given up after a while, so conversations that never end take turns.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from router.prompt.chain import WIDTH
+from router.routing.bookings import Bookings
+from router.routing.constraint import Candidates, Constraint
+from router.routing.conversations import Conversation, State
+from router.routing.fair_shares import FairShares
+from router.routing.placement import Lease
+from router.routing.policies import Reason
+from router.routing.queue import Job
+from router.routing.replica import Replica
+from router.routing.rooms import Room
+
+TICK_S = 0.25  # how often `release` should be called while turns are held
+
+_SHORT = 1 / 64  # of a cache. Shorter prompts are neither followed nor held.
+_CONTENDED_LOSS = 0.15  # of the engines' time
+_OVERFLOW = 0.1  # of a cache, past its room's fill, at which places are taken away
+_GROWN = 0.8  # of a typical history. A shorter one is counted as that, since it will grow.
+_CONSIDERED_ROOMS = 4
+_SHARES_S = 1.0
+# In the time that it takes to compute a whole cache:
+_CONTENDED_FOR = 4  # after a turn was last held
+_PLACE_KEPT_FOR = 40
+
+_Rank = tuple[int, int, float]  # lowest first
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    conversation: Conversation
+    number: int
+    job: Job
+    history_tokens: int  # what it would find cached if nothing were evicted
+    due_at: float = 0.0  # when it goes on whatever the room
+    is_held: bool = False
+    resume: Callable[[], object] | None = None  # for the caller to set while it is held
+    lease: Lease | None = None
+
+
+class Hold:
+    def __init__(self, bookings: Bookings, candidates: Candidates, max_held: int) -> None:
+        self.bookings = bookings
+        self.held: dict[Conversation, Turn | None] = {}  # None if a peer has the turn
+        self._candidates, self._max_held = candidates, max_held
+        self._shares, self._shares_at = FairShares(), -math.inf
+
+    def arrive(self, job: Job, now: float, longest_s: float, session: int = 0) -> Turn | None:
+        """Follows the job, and may hold it for up to `longest_s`. None if it is of no concern.
+
+        Unless the turn `is_held`, the job goes to the dispatcher now. Call `placed` for each lease
+        that it gets, and `ended` on every ending.
+        """
+        prompt, bookings, candidates = job.prompt, self.bookings, self._candidates(job.constraint)
+        if not (job.indexed and candidates and len(prompt.chain) > WIDTH):
+            return None
+        if not 0 < _SHORT * candidates[0].cache_tokens < prompt.tokens:
+            return None
+        conversation, history_tokens = bookings.begin_turn(job, session, now)
+        turn = Turn(conversation, conversation.turns, job, history_tokens)
+        steered_turns, conversation.steered_turns = conversation.steered_turns, 0
+        room = bookings.room_of(conversation)
+        if not room or not bookings.is_agent(conversation, room):
+            conversation.queued_at, conversation.placed_at = now, None
+        elif room.replica not in candidates:
+            conversation.placed_at = None
+        elif not self._is_contended(room, candidates, now):
+            if conversation.placed_at is None:
+                conversation.placed_at = now
+            bookings.book(conversation, room)
+        elif not self._keeps_place(conversation, room, now):
+            longest_s = min(longest_s, (conversation.gave_up_after_s or math.inf) / 2)
+            # Turns that were held together would otherwise all come due together.
+            turn.due_at = now + (longest_s - TICK_S) * (1 - conversation.tip % 256 / 1280)
+            self._hold(turn, now)
+        elif self.held:
+            conversation.steered_turns = steered_turns
+            self._steer(turn, room, "warm")
+        else:
+            bookings.book(conversation, room)
+        return turn
+
+    def placed(self, turn: Turn, lease: Lease) -> None:
+        turn.lease, bookings = lease, self.bookings
+        if bookings.is_latest(turn.conversation, turn.number):
+            bookings.book(turn.conversation, bookings.room(lease.replica))
+            bookings.report(turn.conversation, 0)
+
+    def ended(self, turn: Turn, now: float, cached_tokens: int | None = None) -> None:
+        """`cached_tokens` is what the engine reported. It outranks our own prediction."""
+        conversation, bookings, lost_tokens = turn.conversation, self.bookings, 0
+        if turn.is_held:
+            turn.is_held, conversation.gave_up_after_s = False, now - conversation.since
+            del self.held[conversation]
+        elif turn.lease:
+            cached = turn.lease.cached if cached_tokens is None else cached_tokens
+            rounding = 2 * max(bookings.stride, turn.lease.replica.block_tokens)
+            lost_tokens = max(0, turn.history_tokens - cached - rounding)
+        if bookings.is_latest(conversation, turn.number):
+            bookings.end_turn(conversation, lost_tokens, now)
+            bookings.report(conversation, lost_tokens)
+
+    def release(self, now: float) -> None:
+        """Lets held turns go on: those that there is space for, and those that are due."""
+        self.bookings.advance(now)
+        self._measure_shares(now)
+        blocked: set[tuple[Constraint, int, int]] = set()
+        ranks = {conversation: self._rank(conversation) for conversation in self.held}
+        for conversation in sorted(ranks, key=ranks.__getitem__):
+            turn = self.held[conversation]
+            constraint = turn.job.constraint if turn else Constraint(conversation.model)
+            # Nobody overtakes, or a long history would never find enough space.
+            lane = (constraint, *ranks[conversation][:2])
+            if not turn and not self.bookings.is_latest(conversation, conversation.turns):
+                del self.held[conversation]
+            elif lane not in blocked and (room := self._room_with_space(conversation, constraint)):
+                # A peer comes to the same choice for its own turn, and reports it a moment later.
+                self._give_place(conversation, room, now)
+                self._resume(conversation, room, "admitted")
+            else:
+                blocked.add(lane)
+                last = self.bookings.room_of(conversation)
+                if last and now >= last.contended_until - last.refill_s:
+                    self._mark_contended((last.replica, *self._candidates(constraint)), now)
+                if turn and now >= turn.due_at:
+                    self._resume(conversation, self._room_when_due(turn, now), "overdue")
+
+    def release_all(self) -> None:
+        for conversation in list(self.held):
+            self._resume(conversation, None, "overdue")
+
+    def hear(self, report: Conversation, lost_tokens: int, now: float) -> None:
+        """Takes a peer's account of a conversation, unless ours is later."""
+        if known := self.bookings.conversations.by_id.get(report.id):
+            if (known.turns, known.state) > (report.turns, report.state):
+                return
+            if known in self.held:
+                self._resume(known, None, "overdue")
+        self.bookings.adopt(report, lost_tokens, now)
+        if report.state is State.HELD and len(self.held) < self._max_held:
+            self.held[report] = None
+
+    def forget_peer(self, router: str, now: float) -> None:
+        """The peer has gone, and its turns with it."""
+        booked = [c for room in self.bookings.rooms.values() for c in room.booked]
+        for conversation in (*booked, *self.held):
+            if conversation.router == router and conversation.state is not State.ENDED:
+                self.held.pop(conversation, None)
+                self.bookings.end_turn(conversation, 0, now)
+
+    def _is_contended(self, room: Room, candidates: Sequence[Replica], now: float) -> bool:
+        if now >= room.contended_until and room.lost_share(now) > _CONTENDED_LOSS:
+            rooms = list(map(self.bookings.room, candidates))
+            is_full = sum(each.free_tokens for each in rooms) < 0
+            if is_full and sum(r.lost_share(now) for r in rooms) > _CONTENDED_LOSS * len(rooms):
+                self._mark_contended(candidates, now)
+        return now < room.contended_until
+
+    def _mark_contended(self, candidates: Sequence[Replica], now: float) -> None:
+        for room in map(self.bookings.room, candidates):
+            if now >= room.contended_until:
+                room.contended_from = now
+            room.contended_until = now + _CONTENDED_FOR * room.refill_s
+
+    def _keeps_place(self, conversation: Conversation, room: Room, now: float) -> bool:
+        if conversation.placed_at is None:
+            return False
+        self._measure_shares(now)
+        kept_s = now - max(conversation.placed_at, room.contended_from)
+        if self.held and kept_s > _PLACE_KEPT_FOR * room.refill_s:
+            conversation.queued_at = now
+        elif not self._is_surplus(conversation, room):
+            return True
+        conversation.placed_at = None
+        self._shares.count(conversation, -1)
+        return False
+
+    def _is_surplus(self, conversation: Conversation, room: Room) -> bool:
+        """Whether the room would overflow even without all that rank below this conversation."""
+        limit = (room.fill + _OVERFLOW) * room.replica.cache_tokens
+        excess = room.tokens + room.needed_by(conversation) - limit
+        if excess <= 0:
+            return False
+        rank = self._rank(conversation)
+        below = [c for c in room.booked if c.placed_at is None or self._rank(c) > rank]
+        return len(below) < len(room.booked) and sum(c.own_tokens for c in below) < excess
+
+    def _hold(self, turn: Turn, now: float) -> None:
+        conversation = turn.conversation
+        if not self.held and (room := self._room_with_space(conversation, turn.job.constraint)):
+            self._give_place(conversation, room, now)
+            self._steer(turn, room, "admitted")
+        elif turn.due_at <= now or len(self.held) >= self._max_held:
+            self._steer(turn, self._room_when_due(turn, now), "overdue")
+        else:
+            conversation.state, self.held[conversation], turn.is_held = State.HELD, turn, True
+            self.bookings.report(conversation, 0)
+
+    def _room_with_space(self, conversation: Conversation, constraint: Constraint) -> Room | None:
+        """Places of a lower priority, or of a tenant with more than its share, count as free."""
+        claim = self._rank(conversation)[:2]
+        for room in self._likely_rooms(conversation, constraint):
+            grown, taken, rivals = _GROWN * room.typical_tokens, float(room.tokens), 0
+            for other in room.booked:
+                if other.placed_at is None or self._rank(other)[:2] > claim:
+                    taken -= other.own_tokens
+                else:
+                    taken, rivals = taken + max(0, grown - other.own_tokens), rivals + 1
+            taken += max(grown, room.needed_by(conversation))
+            if not rivals or taken <= room.fill * room.replica.cache_tokens:
+                return room
+        return None
+
+    def _room_when_due(self, turn: Turn, now: float) -> Room | None:
+        """The emptiest room. It gets a place there if it outranks one that has a place."""
+        conversation, rank = turn.conversation, self._rank(turn.conversation)
+        rooms = self._likely_rooms(conversation, turn.job.constraint)
+        room = max(rooms, key=lambda r: r.free_tokens - r.needed_by(conversation), default=None)
+        if room and any(c.placed_at is not None and self._rank(c) > rank for c in room.booked):
+            self._give_place(conversation, room, now)
+        return room
+
+    def _likely_rooms(self, conversation: Conversation, constraint: Constraint) -> list[Room]:
+        """Its last room, which may still have its history, and then those with the most space."""
+        rooms = list(map(self.bookings.room, self._candidates(constraint)))
+        last = [room for room in rooms if room.replica is conversation.replica]
+        return last + heapq.nlargest(_CONSIDERED_ROOMS, rooms, lambda room: room.free_tokens)
+
+    def _rank(self, conversation: Conversation) -> _Rank:
+        return conversation.priority, self._shares.standing(conversation), conversation.queued_at
+
+    def _measure_shares(self, now: float) -> None:
+        if now >= self._shares_at + _SHARES_S:
+            self._shares_at = now
+            rooms = (room for room in self.bookings.rooms.values() if now < room.contended_until)
+            placed = (c for room in rooms for c in room.booked if c.placed_at is not None)
+            self._shares.measure(placed, self.held)
+
+    def _give_place(self, conversation: Conversation, room: Room, now: float) -> None:
+        conversation.placed_at = now
+        self.bookings.book(conversation, room)
+        self._shares.count(conversation, 1)
+
+    def _resume(self, conversation: Conversation, room: Room | None, reason: Reason) -> None:
+        if turn := self.held.pop(conversation):
+            conversation.state, turn.is_held = State.RUNNING, False
+            self._steer(turn, room, reason)
+            if turn.resume:
+                turn.resume()
+
+    def _steer(self, turn: Turn, room: Room | None, reason: Reason) -> None:
+        if room:
+            self.bookings.book(turn.conversation, room)
+            turn.conversation.steered_turns += 1
+            turn.job.preferred, turn.job.preferred_reason = room.replica, reason
