@@ -19,6 +19,7 @@ from router.config.settings import Settings
 from router.decision.admission import Admission
 from router.decision.buffers import BodyBuffers
 from router.decision.decider import Decider
+from router.decision.holding import holding_for
 from router.decision.limits import TenantLimits
 from router.decision.offload import Offload
 from router.decision.retries import Retries
@@ -75,8 +76,12 @@ class Router:
         )
         encoders = Encoders()
         self.tokenizers = TokenizerLoader(settings, self.fleet, encoders)
+        self.holding = holding_for(settings, self.fleet)
+        hold = self.holding.hold if self.holding else None
         self.sharing = (
-            Sharing(settings, self.fleet, self.dispatcher, self.metrics) if settings.redis else None
+            Sharing(settings, self.fleet, self.dispatcher, self.metrics, hold)
+            if settings.redis
+            else None
         )
         self.watches = [
             ServiceWatch(service, settings.kubernetes, env, self.fleet)
@@ -90,6 +95,7 @@ class Router:
             offload=Offload(encoders, settings.routing.window_tokens),
             admission=Admission(self.fleet, self.dispatcher),
             reporter=self.reporter,
+            holding=self.holding,
         )
         self.retries = Retries(self.fleet, self.dispatcher, self.metrics, settings.retries)
 
@@ -178,6 +184,8 @@ class Router:
     async def drain(self) -> None:
         """Goes unready, keeps accepting for the delay, then lets requests finish."""
         self._is_draining = True
+        if self.holding:
+            self.holding.drain()
         await asyncio.sleep(self._delay_s)
         for site in self._api_runner.sites:
             await site.stop()
@@ -225,7 +233,8 @@ class Router:
         watchdog = Watchdog(
             settings, fleet, self.retries, self.forwarder.attempts, self.connections
         )
-        for part in (fleet, self.tokenizers, watchdog, self.sharing, self.tenants, *self.watches):
+        optional = self.holding, self.sharing, self.tenants
+        for part in (fleet, self.tokenizers, watchdog, *optional, *self.watches):
             if part:
                 self._spawn(part.run())
 

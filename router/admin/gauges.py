@@ -27,6 +27,10 @@ def export_gauges(
         lambda: [((watch.name,), watch.is_connected) for watch in watches],
     )  # fmt: skip
     gauge("tenants_stale", "1 after a failed reload.", lambda: bool(decider.tenants.problem))
+    if holding := decider.holding:
+        gauge("conversations_running", "Agents with a place, on any router.", holding.running)
+        gauge("conversations_held", "Agents whose turn this router holds.", holding.held)
+        gauge("cache_pressure", "What conversations need, over the caches' size.", holding.pressure)
     if sharing:
         gauge("redis_up", "1 while hints are shared.", lambda: bool(sharing.is_up))
         gauge("redis_peers", "Other routers heard from.", lambda: len(sharing.peers))

@@ -21,6 +21,7 @@ from router.config.base import Section, as_list
 from router.config.tenants import CanarySettings, IngressSettings, TenantSettings
 from router.routing.dispatch import QueueLimits
 from router.routing.outliers import EjectionRules
+from router.routing.patience import Patience
 from router.routing.policies import PolicyName, Tuning
 
 MIB = 1 << 20
@@ -95,9 +96,13 @@ class QueueSettings(Section):
     max_wait_s: PositiveFloat | None = QueueLimits.max_wait_s
     late_after_s: PositiveFloat = QueueLimits.late_after_s
     backlog_s: NonNegativeFloat = QueueLimits.backlog_s
+    max_hold_s: NonNegativeFloat | None = None  # 0 turns the hold off
 
     def limits(self) -> QueueLimits:
-        return QueueLimits(**self.model_dump())
+        return QueueLimits(**self.model_dump(exclude={"max_hold_s"}))
+
+    def patience(self) -> Patience:
+        return Patience(self.max_hold_s, self.max_wait_s)
 
 
 class HealthSettings(Section):

@@ -9,6 +9,7 @@ from router.decision import eligibility
 from router.decision.admission import Admission
 from router.decision.buffers import BodyBuffer, BodyBuffers
 from router.decision.decision import Decision
+from router.decision.holding import Holding
 from router.decision.inquiries import Inquiries
 from router.decision.limits import TenantLimits
 from router.decision.offload import Offload
@@ -32,6 +33,7 @@ class Decider:
     admission: Admission
     reporter: Reporter
     inquiries: Inquiries = field(default_factory=Inquiries)
+    holding: Holding | None = None
 
     async def decide(self, request: Request) -> Decision:
         """Gives a decision, which the caller must settle, or raises with nothing left held."""
@@ -43,6 +45,8 @@ class Decider:
             began = time.monotonic()
             decision.parsed = await self._parse(decision)  # resolves the model, seals, fingerprints
             decision.job = eligibility.job_for(self.fleet, decision)
+            if self.holding and (turn := self.holding.follow(decision)) and turn.is_held:
+                began += await self.holding.wait(decision, turn)
             is_placed = self.admission.place_now(decision)
             request.record.routing_s = time.monotonic() - began
             if not is_placed:

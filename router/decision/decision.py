@@ -9,6 +9,7 @@ from router.decision.limits import TenantLimits
 from router.decision.parsing import ParsedBody
 from router.decision.request import Request
 from router.fleet.server import Server
+from router.routing.hold import Hold, Turn
 from router.routing.placement import Lease
 from router.routing.queue import Job
 from router.tenancy import response_ids
@@ -19,7 +20,7 @@ class Decision:
     """A front end sends `body_parts()` to `server`, tells the decision what it observes, and calls
     `settle` on every ending. Nothing else releases a lease, a body or a place in a limit."""
 
-    __slots__ = ("_limits", "body", "caller", "failures", "job", "lease", "leases",
+    __slots__ = ("_limits", "body", "caller", "failures", "followed", "job", "lease", "leases",
                  "on_unknown_name", "parsed", "request", "server", "tried")  # fmt: skip
 
     # Set by the phases, in this order.
@@ -35,6 +36,7 @@ class Decision:
         self._limits: TenantLimits | None = limits
         self.request, self.caller, self.body = request, caller, body
         self.leases: list[Lease] = []
+        self.followed: tuple[Hold, Turn] | None = None  # if it may be a turn of a conversation
         self.tried: list[Server] = []
         self.failures: list[tuple[Server, str]] = []  # not yet known to be the servers' fault
         # Set if the replicas do not list the model, and called if they do not serve it either.
@@ -45,6 +47,9 @@ class Decision:
         self.leases.append(lease)
         self.tried.append(server)
         self.lease, self.server = lease, server
+        if self.followed:
+            hold, turn = self.followed
+            hold.placed(turn, lease)
         record = self.request.record
         record.replica, record.reason = lease.replica.name, lease.reason
         record.predicted = lease.cached
@@ -86,3 +91,6 @@ class Decision:
         output, now = self.request.record.output, time.monotonic()
         for lease in self.leases:
             lease.close(arrived=was_sent, output_tokens=output, now=now)
+        if self.followed:
+            hold, turn = self.followed
+            hold.ended(turn, now, self.request.record.cached)

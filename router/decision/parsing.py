@@ -10,7 +10,7 @@ from router.api.errors import ApiError
 from router.api.routes import RESPONSES, Route
 from router.fleet.fleet import UNLISTED_MODEL
 from router.prompt.body import BadBody, Body
-from router.prompt.chain import TOKEN_BYTES, Prompt
+from router.prompt.chain import TOKEN_BYTES, Prompt, digest
 from router.prompt.fingerprint import Fallback, Fingerprinter, Model
 from router.prompt.inputs import OutOfTime, Tick, unlimited
 from router.tenancy.directory import Caller
@@ -31,6 +31,7 @@ class ParsedBody:
     max_output_tokens: int = 0
     salt: bytes = b""  # set if the router made it, and so must keep it secret
     response_id: str = ""  # the stored response that the request refers to
+    cache_key: int = 0  # a digest of its `prompt_cache_key`
     needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
     body: bytes | None = None  # None if the client's own bytes go on
 
@@ -68,6 +69,8 @@ def _parse(
         body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
     )
     parsed.max_output_tokens = limit if type(limit) is int else 0
+    if (cache_key := body.get("prompt_cache_key")) and isinstance(cache_key, str):
+        parsed.cache_key = digest(cache_key)
     if space:
         salt = seal(body, space, unlimited if last_chance else tick, route.read is not None)
         parsed.salt = salt.encode()

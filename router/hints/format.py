@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from router.hints.turns import TurnReport
 from router.prompt.chain import WIDTH
 from router.routing.occupancy import Snapshot
 
@@ -51,6 +52,7 @@ class Batch(msgspec.Struct, omit_defaults=True):
     # A heartbeat lists all of its router's load, and its fingerprint schemes.
     heartbeat: bool = False
     schemes: dict[str, str] = {}
+    turns: list[TurnReport] = []
 
 
 class Saved(msgspec.Struct):

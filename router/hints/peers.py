@@ -1,7 +1,7 @@
 """Applies what other routers have written to this router's own view."""
 
 import logging
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -31,6 +31,7 @@ class Peers:
         self._models = models
         self._dispatcher, self._placer = dispatcher, dispatcher.placer
         self._peers: dict[str, _Peer] = {}
+        self.on_leave: Callable[[str], None] = lambda router: None
 
     def __len__(self) -> int:
         return len(self._peers)
@@ -73,6 +74,7 @@ class Peers:
             if now - peer.heard_at > SILENT_FOR_S:
                 self._unload(router, self._peers.pop(router))
                 self._merge_waiting()
+                self.on_leave(router)
 
     def _merge_waiting(self) -> None:
         """Tells the gate where a higher class waits in another router, so that ours give way."""

@@ -21,8 +21,10 @@ from router.hints.format import EXPIRY_S, EntryId, Keys, encode, entry_id, read_
 from router.hints.outbox import Outbox
 from router.hints.peers import MAX_WAITING_MODELS, SILENT_FOR_S, Peers
 from router.hints.snapshots import Snapshots
+from router.hints.turns import TurnSharing
 from router.prompt.chain import STRIDE, WIDTH
 from router.routing.dispatch import Dispatcher
+from router.routing.hold import Hold
 from router.routing.policies import Warm
 from router.telemetry.metrics import Metrics
 
@@ -39,13 +41,21 @@ _ENTRY_OVERHEAD_BYTES = 32
 
 class Sharing:
     def __init__(
-        self, settings: Settings, fleet: Fleet, dispatcher: Dispatcher, metrics: Metrics
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+        hold: Hold | None = None,
     ) -> None:
         self._address, self._keys = Address(settings), Keys(settings.pool)
         self._fleet, self._placer, self._metrics = fleet, fleet.placer, metrics
         self.outbox = self._placer.listener = Outbox(metrics.hints)
         self.peers = Peers(dispatcher, fleet.models)
         self._queue = dispatcher.queue
+        self._turns = hold and TurnSharing(hold, self._placer, self.outbox.has_news.set)
+        if self._turns:
+            self.peers.on_leave = self._turns.peer_left
         self.is_up: bool | None = None  # None until the first attempt ends
         self._snapshots = Snapshots(
             self._keys, self._placer, self.peers, self.outbox, metrics.hints
@@ -130,6 +140,7 @@ class Sharing:
         batch = self.outbox.take()
         classes = sorted(self._queue.highest_classes().items(), key=itemgetter(1))
         batch.waiting = dict(classes[:MAX_WAITING_MODELS])
+        batch.turns = self._turns.take() if self._turns else []
         if heartbeat:
             replicas = self._fleet.server_of
             batch.heartbeat, batch.schemes = True, self._schemes()
@@ -171,6 +182,8 @@ class Sharing:
             self._metrics.hints["skipped",] += 1
         elif batch.router != self.outbox.router:
             self.outbox.changed_caches.update(self.peers.apply_hints(batch.hints))
+            if self._turns:
+                self._turns.apply(batch.router, batch.turns)
             schemes = self._schemes() if batch.heartbeat else {}
             if self.peers.apply_load(batch, schemes, time.monotonic()):
                 self._snapshots.restore_again()

@@ -10,7 +10,10 @@ from router.routing.replica import Replica
 from router.routing.ring import Ring
 
 PolicyName = Literal["warm", "prefix-hash", "least-load", "round-robin"]
-Reason = Literal["warm", "ring", "overload", "least_load", "no_prefix", "round_robin", "pinned"]
+Reason = Literal[
+    "warm", "ring", "overload", "least_load", "no_prefix", "round_robin", "pinned",
+    "admitted", "overdue",
+]  # fmt: skip
 
 # Per new token, how much more load a ring home may carry than the least loaded replica.
 _HOME_SLACK = 0.1

@@ -67,6 +67,9 @@ class Metrics:
             "routing_seconds", "Time to parse, fingerprint and choose.", _FAST_SECONDS
         )
         self.queue_wait = Histogram("queue_wait_seconds", "Time held in the queue.", _SECONDS)
+        self.hold = Histogram(
+            "hold_seconds", "Time that an agent's turn was held for room.", (*_SECONDS[5:], 300)
+        )
         self.hint_lag = Histogram(
             "hint_lag_seconds", "From a peer's decision to its hint's arrival here.", _SECONDS
         )
@@ -91,6 +94,8 @@ class Metrics:
             self.tenant_requests[tenant, status] += 1
         if record.routing_s is not None:
             self.routing.observe(record.routing_s)
+        if record.hold_s is not None:
+            self.hold.observe(record.hold_s)
         if record.queue_s is not None:
             self.queue_wait.observe(record.queue_s)
         if record.status != 200 or not record.tokens:

@@ -18,6 +18,7 @@ class Record:
     reason: str = ""
     attempts: int = 0
     routing_s: float | None = None
+    hold_s: float | None = None
     queue_s: float | None = None
     first_token_s: float | None = None
     total_s: float = 0.0

@@ -92,6 +92,7 @@ def fields_of(record: Record) -> dict[str, Any]:
         "prompt_tokens": record.reported_tokens or record.tokens or None,
         "predicted_cached": record.predicted if record.tokens else None,
         "cached": record.cached,
+        "hold_ms": _ms(record.hold_s),
         "queue_ms": _ms(record.queue_s),
         "first_token_ms": _ms(record.first_token_s),
         "total_ms": _ms(record.total_s),
