@@ -1,0 +1,159 @@
+"""Agents in a closed loop on real vLLM with small caches: warmroute against SMG and vllm-router."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+from huggingface_hub import snapshot_download
+
+from loadtests.benchmarks.common import RUNNING_FLEET, config_flags, routers, scratch
+from loadtests.benchmarks.other_routers import peer, peers
+from router.lab.bench import client
+from router.lab.bench.agents import play_agents, sdk_turns
+from router.lab.bench.summary import summarise
+from router.lab.display import number, percent, print_table
+from router.lab.engine.scheduler import EngineSpec
+from router.lab.simulation.closed_loop import run_agents
+from router.lab.simulation.world import Setup
+from router.lab.workloads.agent_tasks import ClosedLoop, Step, coding_task
+from router.lab.workloads.generators import Size
+from router.prompt.chain import STRIDE
+from router.routing.patience import STREAM_S
+from tests.rig import vllm
+
+TINY = ["--only warmroute:1:2 --only programs:1:2 --seconds 3"]
+
+REPLICAS = 2
+# The stand-in forward pass, and roughly what vLLM's API server adds to a request.
+ENGINE = EngineSpec(
+    24_576, STRIDE, 0.01, 5000, kv_read_s_per_token=0, batch_tokens=2048, overhead_s=0.03
+)
+TASK = coding_task(Size(0, prompt_tokens=1200, output_tokens=6), turns=(10, 30))
+THINK_S = 1.0
+FIT = 16
+
+_NAMES = {
+    "warmroute": "warmroute",
+    "unheld": "warmroute, hold off",
+    "smg": "SMG cache_aware",
+    "vllm-router": "vllm-router cache_aware",
+    "programs": "vllm-router program scheduling",
+}
+# As its guide recommends, with the true size of the caches, exact counts and calibrated costs.
+_PROGRAM_SCHEDULING = {
+    "global_queue": True,
+    "token_capacity_per_dp_rank": ENGINE.cache_tokens,
+    "exact_text_endpoints": ["/v1/chat/completions"],
+    "prefill_cost_model": {
+        "intercept_seconds": ENGINE.step_s,
+        "linear_seconds_per_1k_tokens": 1000 / ENGINE.prefill_tokens_per_s,
+        "quadratic_seconds_per_1k_tokens_squared": 0,
+        "decode_throughput_alpha": 0.15,
+    },
+    "decode_throughput_model": {
+        "fixed_step_seconds": ENGINE.step_s,
+        "batch_step_seconds_per_request": 1 / ENGINE.prefill_tokens_per_s,
+        "context_step_seconds_per_token": 0,
+    },
+}
+
+
+@contextlib.contextmanager
+def small_fleet() -> Iterator[list[str]]:
+    if running := os.environ.get(RUNNING_FLEET):
+        yield running.split(",")
+        return
+    with vllm.replicas(
+        *[["--num-gpu-blocks-override", ENGINE.cache_tokens // 16]] * REPLICAS
+    ) as urls:
+        yield urls
+
+
+@contextlib.contextmanager
+def started(kind: str, count: int, replicas: list[str]) -> Iterator[list[str]]:
+    with contextlib.ExitStack() as stack:
+        if kind == "programs":
+            os.environ["VLLM_ROUTER_TOKENIZER"] = snapshot_download(
+                vllm.MODEL, local_files_only=True, allow_patterns="*.json"
+            )
+            flags = "--enable-program-scheduling", "--program-scheduling-config-json"
+            options = (_NAMES["vllm-router"], replicas, *flags, json.dumps(_PROGRAM_SCHEDULING))
+            yield [stack.enter_context(peer(*options)).url for _ in range(count)]
+        elif kind in ("smg", "vllm-router"):
+            yield stack.enter_context(peers(_NAMES[kind], count, replicas))
+        else:
+            off = config_flags(stack.enter_context(scratch()), queue={"max_hold_s": 0})
+            yield stack.enter_context(routers(count, replicas, *(off if kind == "unheld" else ())))
+
+
+async def play(kind: str, urls: list[str], loop: ClosedLoop) -> list[object]:
+    plain = sdk_turns(vllm.MODEL, secrets.token_hex(8), timeout_s=None)
+
+    def with_ids(step: Step) -> client.ScheduledRequest:
+        request = plain(step)
+        context = {"program_id": step.request.user, "expected_resume": not step.is_last}
+        extra = {"vllm_xargs": {"agentic_context": context}}
+        return replace(request, body=lambda: request.body() | extra)
+
+    async with client.session() as http:
+        results, agents = await play_agents(
+            http, urls, loop, with_ids if kind == "programs" else plain
+        )
+    summary = summarise(results)
+    return [
+        number(agents.turns_per_s, 1),
+        percent(summary.token_reuse),
+        *map(number, summary.first_token_ms.values()),
+        number(agents.longest_wait_s),
+        agents.tasks,
+        number(agents.task_s["p50"]),
+        sum(summary.failures.values()),
+    ]
+
+
+def simulated(kind: str, count: int, loop: ClosedLoop) -> str:
+    if kind not in ("warmroute", "unheld"):
+        return ""
+    hold_s = STREAM_S if kind == "warmroute" else 0
+    setup = Setup(REPLICAS, engine=ENGINE, longest_hold_s=hold_s, routers=count)
+    return number(run_agents(setup, loop)["turns_per_s"], 1)
+
+
+def main(
+    only: Annotated[list[str] | None, typer.Option(help="KIND:ROUTERS:AGENTS. Repeat it.")] = None,
+    seconds: float = 60,
+    seed: int = 1,
+) -> None:
+    every = [f"{k}:{n}:{FIT * x:g}" for k in _NAMES for n in (1, 2) for x in (1, 1.5, 2, 4)]
+    rows = []
+    with small_fleet() as replicas:
+        for kind, count, agents in (run.split(":") for run in only or every):
+            loop = ClosedLoop(int(agents), TASK, seconds, THINK_S, seed)
+            with started(kind, int(count), replicas) as urls:
+                figures = asyncio.run(play(kind, urls, loop))
+            rows.append([_NAMES[kind], count, agents, *figures, simulated(kind, int(count), loop)])
+    print_table(
+        [
+            *(
+                "",
+                "Routers",
+                "Agents",
+                "Turns a second",
+                "Token reuse",
+                "First token p50, ms",
+                "p90",
+            ),
+            *("p99", "Longest wait, s", "Tasks", "Task p50, s", "Failed", "Simulated turns"),
+        ],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)
