@@ -171,7 +171,7 @@ class _Gpu:
             self._prefills += 1
         for request in self.engine.end_step(step.repeats):
             request.owner.total_s = now - request.owner.at
-            request.owner.lease.close(output_tokens=request.output_tokens)
+            request.owner.lease.close(output_tokens=request.output_tokens, now=now)
             self._world.ended(request.owner)
         if self.engine.has_work:
             self._begin()
