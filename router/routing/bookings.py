@@ -83,8 +83,9 @@ class Bookings:
     def end_turn(self, conversation: Conversation, lost_tokens: int, now: float) -> None:
         conversation.state, conversation.since = State.ENDED, now
         room = self.room_of(conversation)
-        if room and conversation in room.booked and conversation.placed_at is not None:
+        if room and (conversation.placed_at is not None or conversation.steered_turns):
             room.note_turn(conversation, lost_tokens, now)
+        if room and conversation in room.booked and conversation.placed_at is not None:
             wanted_s = max(self._keep_s, 2 * conversation.think_s, _LEAST_KEPT * room.refill_s)
             keep_s = min(room.refill_s, wanted_s)
             heapq.heappush(self._lapses, (now + keep_s, conversation.id, conversation.turns))

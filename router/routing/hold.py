@@ -36,7 +36,7 @@ TICK_S = 0.25  # how often `release` should be called while turns are held
 _SHORT = 1 / 64  # of a cache. Shorter prompts are neither followed nor held.
 _CONTENDED_LOSS = 0.15  # of the engines' time
 _OVERFLOW = 0.1  # of a cache, past its room's fill, at which places are taken away
-_GROWN = 0.8  # of a typical history. A shorter one is counted as that, since it will grow.
+_GROWN = 0.7  # of a typical history. A shorter one is counted as that, since it will grow.
 _CONSIDERED_ROOMS = 4
 _SHARES_S = 1.0
 # In the time that it takes to compute a whole cache:

@@ -10,15 +10,17 @@ from collections.abc import Iterator
 from operator import itemgetter
 
 from router.prompt.chain import WIDTH
-from router.routing.conversations import Conversation
+from router.routing.conversations import Conversation, State
 from router.routing.replica import Replica
 
 _TYPICAL_OVER_TURNS = 256
-# The share of a cache that places may take. Other traffic needs the rest, and how much is learnt:
-# the share falls when a conversation with a place loses history, and creeps back while none does.
-_MOST_FILL, _LEAST_FILL = 0.85, 0.5
-_FILL_LOST = 0.5  # for each token of history lost
-_FILL_REGAINED = 0.04  # in the time of a refill
+# Places may take this share of a cache while every agent has a turn running: the engine is then
+# busy, and more of them would add little. The more of them are thinking, the more they may take.
+_BUSY_FILL, _THINKING_FILL, _LEAST_FILL = 0.7, 1.15, 0.5
+# Recomputing takes room too, so the share falls by the part of the engine's time that goes on it.
+# That counts in full for conversations that had a place, and less for those that were held.
+_HELD_LOSS = 0.3
+_LOSS_OVER_REFILLS = 4
 
 
 def _depths() -> Iterator[int]:
@@ -44,13 +46,12 @@ class Room:
         self.replica = replica
         self.booked: dict[Conversation, int] = {}  # each with its tokens past its last landmark
         self.tokens = 0
-        self.fill = _MOST_FILL
         self.typical_tokens = 0.0  # that an agent's turn here has to itself
         self.contended_from = self.contended_until = -math.inf
         self._stride = stride
         self._users: dict[int, int] = {}  # of each landmark
         self._turns = 0
-        self._lost_share = self._noted_at = 0.0
+        self._lost_share = self._shortfall = self._thinking = self._noted_at = 0.0
 
     @property
     def refill_s(self) -> float:
@@ -60,6 +61,12 @@ class Room:
     @property
     def free_tokens(self) -> int:
         return self.replica.cache_tokens - self.tokens
+
+    @property
+    def fill(self) -> float:
+        """The share of the cache that places may take."""
+        fill = _BUSY_FILL + (_THINKING_FILL - _BUSY_FILL) * self._thinking
+        return max(_LEAST_FILL, min(1, fill) - self._shortfall)
 
     def needed_by(self, conversation: Conversation) -> int:
         """The tokens that booking it would add."""
@@ -89,17 +96,20 @@ class Room:
 
     def note_turn(self, conversation: Conversation, lost_tokens: int, now: float) -> None:
         """An agent's turn has ended, having recomputed `lost_tokens` of its history."""
-        self._turns = min(self._turns + 1, _TYPICAL_OVER_TURNS)
-        self.typical_tokens += (conversation.own_tokens - self.typical_tokens) / self._turns
+        if conversation.placed_at is not None:
+            self._turns = min(self._turns + 1, _TYPICAL_OVER_TURNS)
+            self.typical_tokens += (conversation.own_tokens - self.typical_tokens) / self._turns
+            thinking = sum(other.state is State.ENDED for other in self.booked)
+            self._thinking += (thinking / max(1, len(self.booked)) - self._thinking) / self._turns
         lost = lost_tokens / max(1, self.replica.cache_tokens)
-        fill = self.fill + _FILL_REGAINED * (now - self._noted_at) / self.refill_s
-        fill = min(_MOST_FILL, fill) - _FILL_LOST * lost * (conversation.steered_turns > 1)
-        self.fill = max(_LEAST_FILL, fill)
+        counted = (0, _HELD_LOSS, 1)[min(2, conversation.steered_turns)] * lost
+        self._shortfall *= math.exp((self._noted_at - now) / self.refill_s / _LOSS_OVER_REFILLS)
+        self._shortfall += counted / _LOSS_OVER_REFILLS
         self._lost_share, self._noted_at = self.lost_share(now) + lost, now
 
     def lost_share(self, now: float) -> float:
         """The share of the replica's time that has lately gone on recomputing agents' histories."""
-        return self._lost_share * math.exp(min(0, self._noted_at - now) / self.refill_s)
+        return self._lost_share * math.exp((self._noted_at - now) / self.refill_s)
 
     def _covered(self, landmarks: int, last: int) -> int:
         """The tokens that the `last` of these landmarks stand for."""
