@@ -1,5 +1,6 @@
 """The four policies. Each names its first choice; asked again without it, it names the next."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -69,11 +70,13 @@ class LeastLoad:
 
     def loads(self, candidates: Sequence[Replica], per_request: float = 0) -> list[float]:
         per_token = self._tuning.in_flight_cost
-        return [
+        loads = [
             (r.prefill + per_token * r.tokens + per_request * r.requests) / r.effective_weight
-            + (r.slots.is_known and r.slot_wait_s * r.prefill_rate)
             for r in candidates
         ]
+        if full := [r for r in candidates if r.slots.is_known]:
+            _add_slot_waits(loads, candidates, full)
+        return loads
 
     def cheapest(self, candidates: Sequence[Replica], costs: list[float]) -> Replica:
         lowest = min(costs)
@@ -82,6 +85,19 @@ class LeastLoad:
         tied = [replica for replica, cost in zip(candidates, costs, strict=True) if cost == lowest]
         self._turn += 1
         return tied[self._turn % len(tied)]
+
+
+def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: list[Replica]) -> None:
+    """Prices the wait for a slot. What the full replicas have shown is taken to hold for all, or
+    one would look free only because it has not been measured yet."""
+    usual_slots = sum(r.slots.count for r in full) / len(full)
+    tokens_per_round = sum(r.request_s * r.prefill_rate for r in full) / len(full)
+    for index, replica in enumerate(candidates):
+        slots = replica.slots.count
+        if not replica.slots.is_known:
+            slots = usual_slots if slots == math.inf else max(slots, usual_slots)
+        if replica.requests >= slots:
+            loads[index] += (replica.requests - slots + 1) / slots * tokens_per_round
 
 
 class PrefixHash:

@@ -104,14 +104,6 @@ class Replica:
         return 1 + len(self._others)
 
     @property
-    def slot_wait_s(self) -> float:
-        """How long one more request would wait for a slot, where the engine has shown its limit."""
-        slots = self.slots
-        if not slots.is_known or self.requests < slots.count:
-            return 0.0
-        return (self.requests - slots.count + 1) / slots.count * self.request_s
-
-    @property
     def published(self) -> Load:
         """Our load as peers get it. It leaves out estimated prefill: if that were too high, other
         routers would queue requests for an idle replica."""
