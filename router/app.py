@@ -97,7 +97,7 @@ class Router:
             reporter=self.reporter,
             holding=self.holding,
         )
-        self.retries = Retries(self.fleet, self.dispatcher, self.metrics, settings.retries)
+        self.retries = Retries(self.fleet, self.decider.admission, self.metrics, settings.retries)
 
         self._is_draining = False
         self.connections = Connections(settings.timeouts.connect_s)

@@ -11,10 +11,10 @@ import time
 from typing import Literal
 
 from router.config.settings import RetrySettings
+from router.decision.admission import Admission
 from router.decision.decision import Decision
 from router.decision.eligibility import unknown_model
 from router.fleet.fleet import Fleet
-from router.routing.dispatch import Dispatcher
 from router.routing.outliers import RetryBudget
 from router.routing.replica import Replica
 from router.telemetry.metrics import Metrics
@@ -32,9 +32,9 @@ _WORKING_FOR_S = 2.0  # after its last token or moving counter
 
 class Retries:
     def __init__(
-        self, fleet: Fleet, dispatcher: Dispatcher, metrics: Metrics, settings: RetrySettings
+        self, fleet: Fleet, admission: Admission, metrics: Metrics, settings: RetrySettings
     ) -> None:
-        self._fleet, self._dispatcher, self._metrics = fleet, dispatcher, metrics
+        self._fleet, self._admission, self._metrics = fleet, admission, metrics
         self._attempts = settings.attempts
         self.budget = RetryBudget(settings.budget_ratio, settings.budget_reserve)
 
@@ -70,8 +70,15 @@ class Retries:
             self._metrics.retries[
                 decline or ("reset" if cause == "stale" else cause) or "status",
             ] += 1
-        lease = self._dispatcher.place(decision.job, choices, time.monotonic())
+        lease = self._admission.dispatcher.place(decision.job, choices, time.monotonic())
         decision.take(lease, self._fleet.server_of[lease.replica])
+        return True
+
+    async def wait_again(self, decision: Decision, cause: Cause | None) -> bool:
+        """A request whose turn came just as the last replica died goes back into the queue."""
+        if cause != "refused" or not decision.job.work or self._candidates(decision):
+            return False
+        await self._admission.wait_for_place(decision)
         return True
 
     def can_move(self, decision: Decision) -> bool:

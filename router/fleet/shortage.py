@@ -2,8 +2,10 @@
 
 import errno
 
+OUT_OF_FILES = "open files; raise its limit (ulimit -n)"
+
 _SHORTAGES = {
-    errno.EMFILE: "open files; raise its limit (ulimit -n)",
+    errno.EMFILE: OUT_OF_FILES,
     errno.ENFILE: "open files; raise the node's limit (fs.file-max)",
     errno.ENOMEM: "memory",
     errno.ENOBUFS: "memory for sockets",

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-import random
+import resource
 import ssl
 import time
 from collections import deque
@@ -11,14 +11,15 @@ from functools import cached_property
 
 from router.api.errors import ApiError
 from router.fleet.server import Server
-from router.fleet.shortage import shortage_in
+from router.fleet.shortage import OUT_OF_FILES, shortage_in
 from router.proxy.wire.upstream import Connection
 
 log = logging.getLogger(__name__)
 
 IDLE_S = 3.0  # vLLM closes idle connections at 5 s
 
-_WAITS_FOR_A_FILE_S = 0.5
+_WAITS_FOR_A_FILE_S = 1.0
+_OWN_FILES = 32  # for logs, probes, Redis and helper processes
 
 
 class Connections:
@@ -26,6 +27,14 @@ class Connections:
         self._connect_timeout_s = connect_timeout_s
         self._idle: dict[Server, deque[tuple[Connection, float]]] = {}
         self._warned_at = -math.inf
+
+    def check_files(self, in_use: int) -> None:
+        """Each request takes two sockets. Some files are kept back, since without one a new client
+        cannot even be told why it is refused."""
+        if 4 * in_use > _OWN_FILES:
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            if 0 < limit < 2 * in_use + _OWN_FILES + limit // 10:
+                raise self._exhausted(OUT_OF_FILES)
 
     def reuse(self, server: Server) -> Connection | None:
         idle = self._idle.get(server)
@@ -38,8 +47,8 @@ class Connections:
 
     async def open(self, server: Server) -> Connection:
         """Raises `ApiError` if it is the router that lacks something, and else `OSError`."""
-        # Each refusal frees a client's socket, so giving up at different times refuses fewer.
-        give_up_at = time.monotonic() + random.uniform(0, _WAITS_FOR_A_FILE_S)
+        # In a burst, those that are refused free their clients' sockets a moment later.
+        give_up_at = time.monotonic() + _WAITS_FOR_A_FILE_S
         while True:
             try:
                 return await self._connect(server)

@@ -30,18 +30,22 @@ class Forwarder:
         self, reply: Reply, decision: Decision, header_lines: list[bytes]
     ) -> web.StreamResponse:
         retries = self._retries
+        self._connections.check_files(len(self.attempts))
         retries.budget.earn(len(self.attempts))
         while True:
             attempt = Attempt(reply, decision, self._connections)
             self.attempts.add(attempt)
             try:
                 cause = await attempt.start(header_lines)
-                status = 0 if cause else attempt.status
+                status, first = (0, b"") if cause else (attempt.status, attempt.first)
                 if is_accepted := 0 < status < 400:
                     retries.accepted(decision)
-                elif retries.move_on(decision, cause, status, b"" if cause else attempt.first):
+                elif retries.move_on(decision, cause, status, first):
                     continue
                 elif cause:
+                    self.attempts.discard(attempt)
+                    if await retries.wait_again(decision, cause):
+                        continue
                     raise ApiError(*_FAILURES[cause])
                 decision.answer_began()
                 response = await relay(attempt, self._router_key)

@@ -1,6 +1,7 @@
 """Reads a request's body from its connection, within a time limit."""
 
 import asyncio
+import re
 
 from aiohttp import web
 
@@ -8,8 +9,23 @@ from router.api.errors import ApiError
 from router.decision.buffers import BodyBuffer
 from router.proxy.wire.downstream import BAD_PAYLOAD
 
+_JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*(\{|$)")  # in any Unicode encoding
+_UNDECODABLE = (
+    "The request body does not match its Content-Encoding or chunking. "
+    "The encodings offered are gzip, deflate, br and zstd."
+)
+
 
 async def read_body(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer) -> None:
+    await _read(http, timeout_s, buffer)
+    # An encoding that we do not know may be a mislabelled plain body, which vLLM would serve.
+    if "Content-Encoding" in http.headers and not (
+        buffer.chunks and _JSON_START.match(buffer.chunks[0])
+    ):
+        raise ApiError(400, "bad_body", _UNDECODABLE)
+
+
+async def _read(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer) -> None:
     content = http.content
     try:
         if content.is_eof():
@@ -28,5 +44,4 @@ async def read_body(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer)
         message = f"The request body did not arrive within {timeout_s:g} s."
         raise ApiError(408, "upload_timeout", message) from None
     except BAD_PAYLOAD:
-        message = "The request body does not match its Content-Encoding or chunking."
-        raise ApiError(400, "bad_body", message) from None
+        raise ApiError(400, "bad_body", _UNDECODABLE) from None

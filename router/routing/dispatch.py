@@ -11,13 +11,15 @@ from router.routing.constraint import Candidates, Constraint
 from router.routing.gate import Gate, Need
 from router.routing.placement import ANSWER_TOKENS, Lease, Placer
 from router.routing.policies import Choice
-from router.routing.queue import Answer, FairQueue, Flow, Job, Lane, Refusal
+from router.routing.queue import Answer, FairQueue, Job, Lane, Refusal
 from router.routing.replica import Replica
 
 STRANDED_FOR_S = 60.0  # how long waiting requests outlast the loss of their last replica
 
 _COLD = ("ring", "least_load", "no_prefix")
 _OVERTAKEN_FOR = 4  # times a request's own prefill time
+_BATCH_EACH = 4  # a lane with this many jobs for each replica is a batch, as is one that is late
+_CALM_AFTER_S = 1.0
 _ANSWERS_PER_PASS = 16  # a longer pass would hold up the streams
 
 
@@ -42,6 +44,8 @@ class Dispatcher:
         self.queue = FairQueue()
         self.gate = Gate(limits.backlog_s)
         self._limits = limits
+        self._batch_tokens = 0
+        self._overloaded_at = -_CALM_AFTER_S
 
     def submit(self, job: Job, now: float) -> Lease | None:
         """A lease, or None if the job must `wait`."""
@@ -64,6 +68,8 @@ class Dispatcher:
         # Short prefills go first, and a long one is overtaken only for a bounded time.
         overtaken_s = _OVERTAKEN_FOR * job.work / candidates[0].prefill_rate if candidates else 0
         job.due_at = now + min(overtaken_s, (limits.max_wait_s or float("inf")) / 4)
+        if not self.queue:
+            self._batch_tokens = 0
         self.queue.add(job)
         # Only a full queue needs a pass now. Otherwise one pass serves a whole burst of arrivals.
         if len(self.queue) in (1, limits.max_requests + 1):
@@ -106,7 +112,7 @@ class Dispatcher:
             job, is_overloaded = lane.next_job(now, max_wait_s)
             answer: Answer | None
             try:
-                answer = self._answer(lane, job, _need_of(job, is_overloaded), with_room, now)
+                answer = self._answer(lane, job, is_overloaded, with_room, now)
             except Exception as fault:  # noqa: BLE001 - left in the queue, it would fail every pass
                 answer = fault
             if answer is not None:
@@ -126,13 +132,21 @@ class Dispatcher:
             self.deliver(self.queue.oldest(), refusal)
 
     def _answer(
-        self, lane: Lane, job: Job, need: Need, with_room: dict[Need, set[Replica]], now: float
+        self,
+        lane: Lane,
+        job: Job,
+        is_overloaded: bool,
+        with_room: dict[Need, set[Replica]],
+        now: float,
     ) -> Answer | None:
         """None if the job has to wait on. `with_room` spares each lane a look at every replica."""
         candidates, has_room = self.candidates(job.constraint), self.gate.has_room
         if not candidates:
             return None if self._outlasts(lane, now) else "no_replica"
         lane.stranded_at = None
+        self._watch_for_batch(job, len(lane) / len(candidates), is_overloaded, now)
+        # The gate does not ask whose request it is, so tenants of one class share its answers.
+        need = Need(job.flow._replace(tenant="", weight=1), self._batch_tokens)
         if need not in with_room:
             with_room[need] = {r for r in self.placer.replicas.values() if has_room(r, need, now)}
         if not with_room[need] or with_room[need].isdisjoint(candidates):
@@ -143,6 +157,18 @@ class Dispatcher:
                 replicas.discard(lease.replica)
         return lease
 
+    def _watch_for_batch(self, job: Job, each: float, is_overloaded: bool, now: float) -> None:
+        """Engines are kept fuller once the queue is too long for a short wait anyway. That holds
+        for every lane until the queue empties, or the batch would take all the room as it came."""
+        if is_overloaded:
+            self._overloaded_at = now
+        # Tenants under a limit on waiting have more to lose by it than to gain.
+        is_urgent = job.flow.has_rivals and self._limits.max_wait_s is not None
+        if is_urgent or now < self._overloaded_at + _CALM_AFTER_S:
+            self._batch_tokens = 0
+        elif job.is_late or each >= _BATCH_EACH:
+            self._batch_tokens = max(self._batch_tokens, 1 << job.work.bit_length())
+
     def _outlasts(self, lane: Lane, now: float) -> bool:
         if lane.stranded_at is None:
             lane.stranded_at = now
@@ -151,10 +177,3 @@ class Dispatcher:
     def _shed(self, job: Job, refusal: Refusal, now: float) -> None:
         self.queue.lane_of(job).overload.note_refused(now)
         self.deliver(job, refusal)
-
-
-def _need_of(job: Job, is_overloaded: bool) -> Need:
-    """The gate does not ask whose request it is, so tenants of one class share its answers."""
-    flow = job.flow
-    late_tokens = max(2048, 1 << job.work.bit_length()) if job.is_late and not is_overloaded else 0
-    return Need(Flow("", 1, flow.priority, flow.has_rivals, flow.is_outranked), late_tokens)

@@ -28,9 +28,9 @@ class Need(NamedTuple):
     """All that the gate asks of a request. Requests with equal needs get equal answers."""
 
     flow: Flow
-    # For a request that is already late, its uncached tokens rounded to a power of two. Full steps
-    # now matter more than a short queue in the engine.
-    late_tokens: int = 0
+    # While the queue holds a batch, its longest prefill rounded up to a power of two. Full steps
+    # then matter more than a short queue in the engine.
+    batch_tokens: int = 0
 
 
 class Gate:
@@ -41,10 +41,10 @@ class Gate:
         self.peer_priorities: dict[Replica, int] = {}
 
     def has_room(self, replica: Replica, need: Need, now: float) -> bool:
-        flow, late_tokens = need
-        depth = _BATCH_DEPTH if late_tokens and not flow.has_rivals else 1
+        flow, batch_tokens = need
+        depth = _BATCH_DEPTH if batch_tokens and not flow.has_rivals else 1
         most_tokens = depth * max(
-            _MIN_BACKLOG_TOKENS, late_tokens, self._backlog_s * replica.prefill_rate
+            _MIN_BACKLOG_TOKENS, batch_tokens, self._backlog_s * replica.prefill_rate
         )
         # Deferred requests wait for something else, such as an adapter, and others pass them.
         has_backlog = not replica.is_deferring and replica.backlog > most_tokens
@@ -71,6 +71,8 @@ class Gate:
             return float("inf")
         count = slots.count
         spare = max(_MIN_SPARE_REQUESTS, depth * self._backlog_s * count / replica.request_s)
+        if depth > 1:
+            spare = max(spare, count)  # all its running requests may end in one step
         if replica.requests >= count + spare and not (slots.is_known and slots.was_full):
             self.ask_for_report(replica)
             count = slots.doubt(now)

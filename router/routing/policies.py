@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal, NamedTuple, Protocol
 
 from router.prompt.chain import WIDTH, Prompt, fingerprint_at
@@ -21,6 +22,11 @@ _HOME_SLACK = 0.1
 # The most that churn can change a cost, per token of the prompt and again per new token. That is
 # about the load of one such request, so churn breaks ties and cannot outweigh real load.
 _MOST_CHURN = 0.15
+# A replica is crowded by the requests that it has beyond this much of its part, and these few more.
+_CROWDED, _SPARE_REQUESTS = 1.05, 2
+_CROWDING_COST = 2000  # for each of them
+
+_requests, _weight = attrgetter("requests"), attrgetter("effective_weight")
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,8 @@ class LeastLoad:
         ]
         if full := [r for r in candidates if r.slots.is_known]:
             _add_slot_waits(loads, candidates, full)
+        elif max(map(_requests, candidates)) > _SPARE_REQUESTS:
+            _add_crowding(loads, candidates)
         return loads
 
     def cheapest(self, candidates: Sequence[Replica], costs: list[float]) -> Replica:
@@ -98,6 +106,16 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
             slots = usual_slots if slots == math.inf else max(slots, usual_slots)
         if replica.requests >= slots:
             loads[index] += (replica.requests - slots + 1) / slots * tokens_per_round
+
+
+def _add_crowding(loads: list[float], candidates: Sequence[Replica]) -> None:
+    """Until an engine shows its limit, any request may be the one that finds no slot. So far more
+    requests than the others have is a cost, however few tokens they hold."""
+    usual = sum(map(_requests, candidates)) / sum(map(_weight, candidates))
+    for index, replica in enumerate(candidates):
+        excess = replica.requests - _CROWDED * usual * replica.effective_weight - _SPARE_REQUESTS
+        if excess > 0:
+            loads[index] += excess * _CROWDING_COST
 
 
 class PrefixHash:

@@ -47,7 +47,7 @@ class Job:
     # Set for a job that has to wait.
     deliver: Callable[[Answer], None] | None = None
     arrived_at: float = 0.0
-    work: int = 0  # uncached tokens
+    work: int = 0  # uncached tokens; at least 1
     due_at: float = 0.0
     waiting: bool = False
     is_late: bool = False
@@ -56,7 +56,8 @@ class Job:
 class Lane:
     """One flow's jobs for one constraint. Either all of them have a replica, or none has."""
 
-    __slots__ = ("constraint", "flow", "fresh", "fresh_turns", "late", "overload", "stranded_at")
+    __slots__ = ("constraint", "flow", "fresh", "fresh_turns", "late", "overload",
+                 "stranded_at")  # fmt: skip
 
     def __init__(self, flow: Flow, constraint: Constraint) -> None:
         self.flow, self.constraint = flow, constraint

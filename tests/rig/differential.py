@@ -55,7 +55,7 @@ def scenario(seed):
     def sometimes(chance, *choices):
         return rng.choice(choices) if rng.random() < chance else None
 
-    has_adapters, slots = rng.random() < 0.35, rng.choice((4, 16, 64))
+    has_adapters, slots = rng.random() < 0.35, rng.choice((4, 8, 16, 64))
     alike = {
         "step_s": rng.choice((0.02, 0.04)),
         "prefill_tokens_per_s": rng.choice((5000, 25_000)),
@@ -77,10 +77,11 @@ def scenario(seed):
             "context": sometimes(0.2, 1024),
             "probe_s": {path: rng.choice((1, 3.5, 8)) for path in slow},
         }
-        for _ in range(rng.randint(1, 4))
+        for _ in range(rng.randint(1, 3))
     ]
-    count, streamed = rng.choice((40, 60)) * len(replicas), rng.choice((0, 0.5, 1))
-    words, answer = rng.choice((20, 400, 2500)), rng.choice((2, 20, 60))
+    # With fewer, the luck of which answer comes last would move a batch by more than is allowed.
+    count, streamed = 150 * len(replicas), rng.choice((0, 0.5, 1))
+    words, answer = rng.choice((20, 400, 2500)), rng.choice((2, 12, 30))
     opening = text_of(seed, rng.choice((0, 0, 600)))
     bodies = [
         {

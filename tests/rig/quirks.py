@@ -63,7 +63,7 @@ class QuirkyReplica(SimReplica):
         self._adapters = list(self._adapters)
         self.context, self.other_names, self.loadable = context, other_names, loadable
         self.probe_s, self.keep_alive_s, self.max_queued = probe_s or {}, keep_alive_s, max_queued
-        self.health_status = 200
+        self.health_status, self.version = 200, None
 
     def app(self):
         app = super().app()
@@ -78,6 +78,9 @@ class QuirkyReplica(SimReplica):
 
     async def _health(self, request):
         return web.Response(status=self.health_status)
+
+    async def _version(self, request):
+        return web.json_response({"version": self.version or "simulated"})
 
     async def _models(self, request):
         base, *adapters = json.loads((await super()._models(request)).body)["data"]

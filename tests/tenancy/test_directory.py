@@ -185,7 +185,8 @@ def test_two_users_cannot_share_a_key(config):
     keys = [{"key": "k", "user": name} for name in ("ann", "ann", "bob", "cat")]
     lines = read(config(tenants=[{**USERS, "api_keys": keys}])).problem.splitlines()
     assert [line.partition(": tenants[0].")[2] for line in lines] == [
-        f"api_keys[{index}]: another tenant or user has this key; make a new one" for index in (2, 3)
+        f"api_keys[{index}]: another tenant or user has this key; make a new one"
+        for index in (2, 3)
     ]
 
 

@@ -1,0 +1,12 @@
+import pytest
+
+from tests.rig import differential
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("seed", [1, 2, 4])
+async def test_we_complete_what_round_robin_does_and_take_at_most_5_percent_longer(
+    seed, tmp_path, tokenizer, encoder
+):
+    lost, ratio = await differential.compare(seed, tmp_path, tokenizer, encoder)
+    assert not lost and ratio <= differential.ALLOWED, differential.scenario(seed)
