@@ -217,12 +217,17 @@ class Router:
     def _start_background_work(self, http: aiohttp.ClientSession) -> None:
         settings, fleet = self.settings, self.fleet
 
+        def wake_canaries() -> None:
+            for server in fleet.servers.values():
+                if not server.canary_has_run:
+                    server.ask_for_canary()
+
         def watch(server: Server) -> None:
             self._spawn(Monitor(server, fleet, http, settings.health).run())
             canary = Canary(server, http, settings.canary.trust_routes)
             self._spawn(canary.run(is_needed=lambda: self.tenants.are_configured))
 
-        fleet.on_join = watch
+        fleet.on_join, self.tenants.on_reload = watch, wake_canaries
         listed = [
             Endpoint(endpoint_name(r.url), r.url, weight=r.weight, cache_tokens=r.cache_tokens)
             for r in settings.replicas

@@ -10,7 +10,7 @@ from typer import Option
 
 from router.cli.options import one_of, url_of
 from router.config.base import ConfigError
-from router.fleet.probes import PROBES
+from router.fleet.probes import PROBES, STORE_PROBE_WORDS
 
 if TYPE_CHECKING:
     from router.lab.tools.audit import Finding
@@ -31,9 +31,11 @@ def audit(
         str | None, Option(envvar="WARMROUTE_UPSTREAM_API_KEY", help="The replicas' key.")
     ] = None,
     route: Annotated[list[str] | None, Option(help="Only this route. Repeat it.")] = None,
-    model: Annotated[str | None, Option(help="Default: the first that is listed.")] = None,
+    model: Annotated[str | None, Option(help="Default: every model that is listed.")] = None,
     trials: Annotated[int, Option(min=12, max=500, help="Guesses on each route.")] = 30,
-    words: Annotated[int, Option(min=64, help="In each probe; several cache blocks.")] = 400,
+    words: Annotated[
+        int, Option(min=64, help="In each probe; two of a KV store's chunks.")
+    ] = STORE_PROBE_WORDS,
     fleet_size: Annotated[int, Option(min=1, help="Replicas behind the URL.")] = 1,
     timing_only: Annotated[bool, Option(help="Ignore the cached-token counter.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
@@ -51,32 +53,39 @@ def audit(
     routes = [one_of("--route", path, list(PROBES)) for path in route or PROBES]
     front, replicas = url_of(url), [url_of(text) for text in replica or ()]
 
-    async def examine() -> "list[Finding]":
+    parties = lab.Party(key_a), lab.Party(key_a2 or key_a), lab.Party(key_b)
+
+    def targets(name: str) -> "list[tuple[lab.Target, int]]":
+        target = lab.by_salt(front, name, key_a) if by_salt else lab.Target(front, name, *parties)
+        direct = [(lab.by_salt(replica_url, name, replica_key), 1) for replica_url in replicas]
+        return [(target, max(fleet_size, len(replicas))), *direct]
+
+    async def examine() -> "tuple[list[Finding], list[str]]":
         async with client.session(120) as http:
-            name = model or await client.first_model(http, front, client.bearer(key_a))
-            parties = lab.Party(key_a), lab.Party(key_a2 or key_a), lab.Party(key_b)
-            target = (
-                lab.by_salt(front, name, key_a) if by_salt else lab.Target(front, name, *parties)
-            )
-            targets = [(target, max(fleet_size, len(replicas)))]
-            targets += [(lab.by_salt(direct, name, replica_key), 1) for direct in replicas]
+            names, skipped = ([model], []) if model else await lab.models_at(http, front, key_a)
             findings = []
             with progress("probes", None) as advance:
-                for target, size in targets:
+                for target, size in (pair for name in names for pair in targets(name)):
+                    version = await lab.version_of(http, target.url)
                     for path in routes:
-                        options = (trials, words, size, not timing_only, advance)
+                        options = (trials, words, size, not timing_only, advance, version)
                         findings.append(await lab.RouteAudit(http, target, path, *options).run())
-            return findings
+            return findings, skipped
 
-    findings = asyncio.run(examine())
+    findings, skipped = asyncio.run(examine())
     verdict = lab.overall(findings)
     if as_json:
-        print(json.dumps({"verdict": verdict, "routes": [asdict(f) for f in findings]}, indent=2))
+        report = {"verdict": verdict, "routes": list(map(asdict, findings)), "skipped": skipped}
+        print(json.dumps(report, indent=2))
     else:
         _print(findings)
+        if skipped:
+            print(f"Not tested, as adapters or other names of a model above: {', '.join(skipped)}")
         print(f"Verdict: {verdict}")
         if verdict == "ISOLATED":
             print("A clean run bounds the leak rate, with 95% confidence. It does not prove zero.")
+            if any(0 < finding.words < STORE_PROBE_WORDS for finding in findings):
+                print(f"Probes under {STORE_PROBE_WORDS} words can miss a KV store's leak.")
         elif verdict == "LEAK" and not key_a and not by_salt:
             print("No keys were given, so both callers were anonymous; see --key-a and --by-salt.")
     raise typer.Exit(lab.EXIT_CODES[verdict])
@@ -86,15 +95,15 @@ def _print(findings: "list[Finding]") -> None:
     from router.lab.display import print_table
 
     headings = ["Route", "Verdict", "By", "Control", "Leaks", "Own hits", "Timing p", "Rate under"]
-    for url in dict.fromkeys(finding.url for finding in findings):
-        here = [finding for finding in findings if finding.url == url]
+    for url, model in dict.fromkeys((finding.url, finding.model) for finding in findings):
+        here = [finding for finding in findings if (finding.url, finding.model) == (url, model)]
         rows = [
             [f.route, f.verdict, f.evidence, f.control_hits]
             + ([f"{f.leaks}/{f.trials}", f.own_hits] if f.trials else [])
             + ([f"{f.timing_p:.2g}", f"{f.leak_rate_bound:.1%}"] if f.trials else [])
             for f in here
         ]
-        print_table(headings, rows, url)
+        print_table(headings, rows, f"{model} at {url}")
         for finding in here:
             if finding.verdict in ("LEAK", "INCONCLUSIVE"):
                 print(f"{finding.route}: {finding.reason}")

@@ -21,6 +21,12 @@ def job_for(fleet: Fleet, decision: Decision) -> Job:
         if decision.on_unknown_name:
             raise unknown_model(fleet, caller, parsed.asked_model)
         raise _no_candidate(fleet, route, constraint)
+    if gap := parsed.salt_gap:
+        constraint = constraint._replace(salted_since=gap.closed_in)
+        if not fleet.candidates(constraint):
+            if fleet.may_return(constraint):
+                raise ApiError(503, "no_replica", f"Only older replicas are up, and {gap}.")
+            raise ApiError(403, "route_not_isolated", f"This is closed to tenants: {gap}.")
     if parsed.response_id:
         constraint = _at_holder(fleet, constraint, caller, parsed.response_id)
     elif RANK_HEADER in request.headers and caller.may("data_parallel_rank"):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from router.api.errors import ApiError
 from router.api.routes import RESPONSES, Route
 from router.fleet.fleet import UNLISTED_MODEL
+from router.fleet.salt_versions import Gap, gap_for_request
 from router.prompt.body import BadBody, Body
 from router.prompt.chain import TOKEN_BYTES, Prompt, digest
 from router.prompt.fingerprint import Fallback, Fingerprinter, Model
@@ -30,6 +31,7 @@ class ParsedBody:
     asked_model: str = ""  # the name in the body, which may be any text
     max_output_tokens: int = 0
     salt: bytes = b""  # set if the router made it, and so must keep it secret
+    salt_gap: Gap | None = None  # set if older vLLM versions would drop that salt
     response_id: str = ""  # the stored response that the request refers to
     cache_key: int = 0  # a digest of its `prompt_cache_key`
     needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
@@ -73,7 +75,7 @@ def _parse(
         parsed.cache_key = digest(cache_key)
     if space:
         salt = seal(body, space, unlimited if last_chance else tick, route.read is not None)
-        parsed.salt = salt.encode()
+        parsed.salt, parsed.salt_gap = salt.encode(), gap_for_request(route.path, body)
     else:
         salt = str(body.get("cache_salt", ""))
     if route.path == RESPONSES.path:

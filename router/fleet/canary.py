@@ -1,117 +1,83 @@
 """Proves, route by route, that a server honours the salt before any tenant is sent to it."""
 
 import asyncio
+import contextlib
 import logging
-import secrets
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import aiohttp
 
-from router.api.usage import read_usage
-from router.fleet.probes import GENERATION_PROBES, PROBES
-from router.fleet.server import Server, Verdict
+from router.fleet.probes import PROBES
+from router.fleet.salt_check import Finding, Planted, SaltCheck, Undecided
+from router.fleet.server import Server
 
 log = logging.getLogger(__name__)
 
-_BLOCKS = 3
-_RETRY_S = 1.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 1.0, 8.0
 _RECHECK_S = 60.0  # for routes that are absent or closed, in case that has been put right
-_TIMEOUT_S = 120.0  # the probe may wait in a busy engine's queue
-_WORDS = "and but for not you all can her was one our out day get has him his how man new".split()  # noqa: SIM905
-_FINDINGS = {"ignores_salt": "ignores cache_salt", "leaks": "gives cache hits across salts"}
-
-
-class _Undecided(Exception):
-    """The server is busy or answered oddly, which proves nothing either way."""
 
 
 class Canary:
     def __init__(self, server: Server, http: aiohttp.ClientSession, trusted: list[str]) -> None:
-        self._server, self._http = server, http
+        self._server, self._check = server, SaltCheck(server, http)
         self._routes = [route for route in PROBES if route not in trusted]
         self._complained: set[str] = set()
+        self._by_replies: dict[str, Finding] = {}  # by route, in the server's present life
 
     async def run(self, is_needed: Callable[[], bool]) -> None:
-        server = self._server
-        recheck_at = retry_at = 0.0
-        while not server.has_left and not is_needed():
-            await asyncio.sleep(_RETRY_S)
+        """Sleeps until a check is due, or the server says that one is wanted."""
+        server, recheck_at, pause_s = self._server, 0.0, _FIRST_RETRY_S
         while not server.has_left:
-            now = time.monotonic()
-            if server.is_live and (now > retry_at or not server.canary_has_run):
-                settled = ("isolated",) if now > recheck_at else ("isolated", "absent", *_FINDINGS)
-                due = [r for r in self._routes if server.verdicts.get(r) not in settled]
-                life = server.life
-                await asyncio.gather(*(self._settle(route, life) for route in due))
-                server.note_canary_ran(life)
-                retry_at = time.monotonic() + _RETRY_S
-                recheck_at = now + _RECHECK_S if now > recheck_at else recheck_at
-            await asyncio.sleep(0.1)
+            server.canary_wanted.clear()
+            if not (is_needed() and server.is_usable):
+                await self._sleep(_FIRST_RETRY_S if server.asleep else None)
+                continue
+            if not server.canary_has_run:
+                pause_s, self._by_replies = _FIRST_RETRY_S, {}
+            due = self._undecided()
+            if time.monotonic() >= recheck_at:
+                due = [route for route in self._routes if server.verdicts.get(route) != "isolated"]
+                recheck_at = time.monotonic() + _RECHECK_S
+            await self._round(due, server.life)
+            await self._sleep(pause_s if self._undecided() else recheck_at - time.monotonic())
+            pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
 
-    async def _settle(self, route: str, life: int) -> None:
+    def _undecided(self) -> list[str]:
+        return [route for route in self._routes if route not in self._server.verdicts]
+
+    async def _sleep(self, seconds: float | None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._server.canary_wanted.wait()
+
+    async def _round(self, routes: list[str], life: int) -> None:
+        checks = (self._settle(route, life, self._check.by_replies(route)) for route in routes)
+        found = dict(zip(routes, await asyncio.gather(*checks), strict=True))
+        self._by_replies |= {r: result for r, result in found.items() if type(result) is Finding}
+        for route, planted in found.items():
+            if isinstance(planted, Planted):
+                known = list(self._by_replies.values())
+                await self._settle(route, life, self._check.by_counters(planted, known))
+        self._server.note_canary_ran(life)
+
+    async def _settle(
+        self, route: str, life: int, check: Awaitable[Finding | Planted]
+    ) -> Finding | Planted | None:
         name = self._server.name
         try:
-            verdict = await self._judge(route)
-        except _Undecided as cause:
+            result = await check
+        except Undecided as cause:
             if route not in self._complained:
                 self._complained.add(route)
                 log.warning("replica %s does not serve tenants on %s yet: %s", name, route, cause)
-            return
-        if self._server.note_verdict(life, route, verdict) and verdict in _FINDINGS:
-            log.error(
-                "replica %s %s on %s, so that route is closed to tenants there. Upgrade vLLM, "
-                "or accept the leak by listing the route in canary.trust_routes",
-                *(name, _FINDINGS[verdict], route),
-            )
-
-    async def _judge(self, route: str) -> Verdict:
-        status, reply = await self._send(route, "a", [1])
-        if status in (404, 405, 501):
-            return "absent"
-        knows_field = status != 200 and b"cache_salt" in reply
-        if route in GENERATION_PROBES and (seen := await self._watch_cache(route)):
-            return seen
-        if status == 200:
-            return "ignores_salt"
-        if knows_field or (await self._send(route, "a", "canary"))[0] == 200:
-            return "isolated"
-        raise _Undecided(f"it answers the canary with {status}, whatever the salt")
-
-    async def _watch_cache(self, route: str) -> Verdict | None:
-        """None if the replies show nothing: they lack the count, or caching is off."""
-        block = max((e.block_tokens or 16 for e in self._server.page.engines.values()), default=16)
-        text = " ".join(secrets.choice(_WORDS) for _ in range((_BLOCKS + 1) * block))
-        own, other = secrets.token_hex(16), secrets.token_hex(16)
-        cached = []
-        for salt in (own, own, other):
-            status, reply = await self._send(route, text, salt)
-            usage = read_usage(reply) if status == 200 else None
-            if usage is None or usage.cached is None:
-                return None
-            cached.append(usage.cached)
-        _, hit, crossed = cached
-        return "leaks" if crossed else "isolated" if hit else None
-
-    async def _send(self, route: str, text: str, salt: Any) -> tuple[int, bytes]:
-        server = self._server
-        model = server.models.base or None
-        body = {"model": model, **PROBES[route](text), "cache_salt": salt}
-        rank = server.replicas[0].rank
-        headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}
-        try:
-            async with (
-                asyncio.timeout(_TIMEOUT_S),
-                self._http.post(
-                    server.endpoint.url + route, json=body, headers=headers, allow_redirects=False
-                ) as reply,
-            ):
-                status, content = reply.status, await reply.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise _Undecided(f"the canary failed with {type(error).__name__}") from None
-        if status in (401, 403):
-            raise _Undecided("it refuses the router's key; set WARMROUTE_UPSTREAM_API_KEY")
-        if status not in (200, 400, 404, 405, 422, 501):
-            raise _Undecided(f"it answers {status}; the canary keeps trying")
-        return status, content
+            return None
+        if isinstance(result, Finding):
+            is_news = self._server.note_verdict(life, route, result.verdict)
+            if is_news and result.cause:
+                log.error(
+                    "%s is closed to tenants on replica %s: %s. Upgrade it, or accept the leak by "
+                    "listing the route in canary.trust_routes",
+                    *(route, name, result.cause),
+                )
+        return result

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from router.config.settings import Settings
 from router.fleet.catalog import UNLISTED_MODEL, Catalog
 from router.fleet.model_list import ModelList
+from router.fleet.salt_versions import predates
 from router.fleet.server import Endpoint, Server
 from router.prompt.encoder import TokenizerSpec
 from router.routing.constraint import Constraint
@@ -186,7 +187,9 @@ class Fleet:
     def _shared(
         self, constraint: Constraint, select: Callable[[list[Server], str], list[Server]]
     ) -> list[Replica]:
-        model, route, rank, holder, context_tokens = constraint
+        model, route, rank, holder, context_tokens, salted_since = constraint
+        if route in self._settings.canary.trust_routes:
+            route, salted_since = "", ()
         lists = model and (self.catalog.lists_with(model), self._loading_base(model))
         key = (select, lists, constraint[1:])
         if key not in self._meeting:
@@ -197,9 +200,8 @@ class Fleet:
                     if rank in (None, r.rank or 0) and holder in ("", r.name)
                 ]
                 for server in self.serving(model)
-                if server.models.fits(context_tokens)
+                if server.models.fits(context_tokens) and not predates(server.version, salted_since)
             }
-            route = "" if route in self._settings.canary.trust_routes else route
             servers = select([server for server in replicas if replicas[server]], route)
             self._meeting[key] = [replica for server in servers for replica in replicas[server]]
         return self._meeting[key]

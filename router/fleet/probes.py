@@ -5,6 +5,9 @@ from typing import Any
 
 Probe = Callable[[str], dict[str, Any]]
 
+# KV stores behind an engine keep only whole chunks, usually of 256 tokens. This spans two.
+STORE_PROBE_WORDS = 560
+
 
 def _user(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]

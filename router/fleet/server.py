@@ -75,6 +75,7 @@ class Server:
         self.canary_has_run = False
         self.engines: dict[int | None, EngineStats] = {}  # by the number in its metrics
         self.metrics_wanted, self.models_wanted = asyncio.Event(), asyncio.Event()  # ahead of time
+        self.canary_wanted = asyncio.Event()
         self._listener = listener
         self._outlier = Outlier(settings.ejection())
         self._stalled_after_s = settings.stalled_after_s
@@ -113,14 +114,19 @@ class Server:
     def ask_for_models(self) -> None:
         self.models_wanted.set()
 
+    def ask_for_canary(self) -> None:
+        self.canary_wanted.set()
+
     def note_left(self) -> None:
         self.has_left = True
+        self.ask_for_canary()  # so that it ends
 
     def note_up(self, now: float, joins_busy_fleet: bool) -> None:
         if joins_busy_fleet and self._in_doubt_until is None:
             self._start_gradually(now)
         self.health, self.problem, self._in_doubt_until = "up", "", None
         log.info("replica %s is up, serving %s", self.name, self.models.base)
+        self.ask_for_canary()
         self._listener.server_changed(self)
 
     def note_down(self, cause: str, answered_at: float | None = None) -> None:
@@ -243,6 +249,7 @@ class Server:
         """Whatever answers here next may be another version of vLLM, so it must be proved anew."""
         self.life += 1
         self.verdicts, self.canary_has_run = {}, False
+        self.ask_for_canary()
 
     def _start_gradually(self, now: float) -> None:
         for engine in self.engines.values():

@@ -14,6 +14,7 @@ class Constraint(NamedTuple):
     rank: int | None = None  # the data-parallel rank that the caller asked for
     holder: str = ""  # the name of the replica that has stored the response referred to
     context_tokens: int = 0  # the least context length that will do; one that some server has
+    salted_since: tuple[int, ...] = ()  # the oldest vLLM that keeps such a request's salt
 
 
 # Gives the replicas that meet a constraint now. The caller must not change the list.

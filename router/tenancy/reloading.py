@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from subprocess import SubprocessError
 
 from router.config.base import ConfigError
@@ -27,6 +27,7 @@ class Tenants:
         self.directory = Directory(reading.roster) if reading.roster else None
         self.are_configured = reading.asks_for_keys  # so callers need a credential
         self.problem = ""  # why the files are not in force
+        self.on_reload: Callable[[], None] = lambda: None
         self._source = source
         self._files = reading.files
 
@@ -52,6 +53,7 @@ class Tenants:
             await asyncio.sleep(RETRY_S)
         else:
             self._adopt(reading)
+            self.on_reload()
 
     def _adopt(self, reading: Reading) -> None:
         self._files = reading.files

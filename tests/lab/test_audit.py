@@ -1,7 +1,14 @@
 import asyncio
+import json
 
-from router.lab.tools.audit import Finding, Party, RouteAudit, Target, overall
+import pytest
+
+from router.lab.tools.audit import Finding, Party, RouteAudit, Target, by_salt, overall
+from tests.release.surface import command
+from tests.rig.leaky import Engine
 from tests.rig.stack import CHAT, TENANTS
+
+EMBED = "/v1/embeddings"
 
 
 async def audit(stack, url, **options):
@@ -18,7 +25,7 @@ async def test_audit_repeats_itself_until_a_balancer_cannot_hide_the_leak(stack)
 async def test_audit_times_replies_where_there_is_no_counter(stack):
     replica = await stack.replica(prefill_tokens_per_s=5000)
     replica.reports_cached_tokens = False
-    finding = await audit(stack, replica.url)
+    finding = await audit(stack, replica.url, words=400)
     assert (finding.verdict, finding.evidence) == ("LEAK", "timing")
 
 
@@ -37,3 +44,46 @@ async def test_audit_bounds_the_leak_rate_and_checks_replicas_directly(stack, wa
 
 def test_an_audit_that_tested_nothing_is_no_pass():
     assert overall([Finding("url", CHAT, "CLOSED", "")]) == "INCONCLUSIVE"
+
+
+@pytest.mark.parametrize(
+    ("engine", "verdict"),
+    [
+        ({"store": "salted"}, "ISOLATED"),
+        ({"store": "unsalted"}, "LEAK"),
+        ({"store": "unsalted", "context": 400}, "LEAK"),
+    ],
+)
+async def test_audit_sees_through_a_kv_store(stack, engine, verdict):
+    target = by_salt((await Engine(**engine).start(stack)).url, "simulated", None)
+    assert (await RouteAudit(stack.http, target, CHAT, trials=12).run()).verdict == verdict
+
+
+async def test_audit_sees_a_store_that_saves_too_slowly_for_a_trial(stack):
+    engine = await Engine(store="unsalted", store_delay_s=10).start(stack)
+    # Each request takes a second by this clock, and a trial's guess is at most two behind.
+    engine.clock = lambda: len(engine.bodies)
+    finding = await RouteAudit(stack.http, by_salt(engine.url, "simulated", None), CHAT).run()
+    assert (finding.verdict, finding.leaks) == ("LEAK", 0)
+
+
+async def test_audit_passes_an_old_version_only_behind_a_router_that_closes_its_gaps(
+    stack, tokenizer
+):
+    engine = await Engine("0.14.0").start(stack)
+    router = await stack.router([engine], tenants=TENANTS, tokenizer=str(tokenizer))
+    assert (await audit(stack, router.url, version=(0, 14))).verdict == "ISOLATED"
+    options = ("audit", engine.url, "--by-salt", "--route", CHAT, "--trials", 12, "--json")
+    result = await asyncio.to_thread(command, *options)
+    assert result.exit_code == 3 and "does not isolate beam search" in result.stdout
+
+
+async def test_audit_tests_every_model_or_names_it_as_skipped(stack, tokenizer):
+    embedder = Engine(model="embedder", routes=(EMBED,), counts_on=(EMBED,), store="unsalted")
+    fleet = [await stack.replica(adapters=["tuned"]), await embedder.start(stack)]
+    router = await stack.router(fleet, tokenizer=str(tokenizer))
+    options = ("--by-salt", "--route", CHAT, "--route", EMBED, "--trials", 12, "--json")
+    report = json.loads((await asyncio.to_thread(command, "audit", router.url, *options)).stdout)
+    verdicts = {(found["model"], found["route"]): found["verdict"] for found in report["routes"]}
+    assert (verdicts["simulated", CHAT], verdicts["embedder", EMBED]) == ("ISOLATED", "LEAK")
+    assert report["skipped"] == ["tuned"]

@@ -1,13 +1,15 @@
 import asyncio
 import json
+import re
 
 import pytest
 import yaml
 from aiohttp import web
 
+from router.fleet.probes import GENERATION_PROBES, PROBES
 from router.lab import processes
 from tests.rig import vllm
-from tests.rig.stack import CHAT, SECRET, TENANTS, chat, key
+from tests.rig.stack import CHAT, SECRET, TENANTS, chat, key, until
 from tests.rig.vllm import MODEL
 
 pytestmark = pytest.mark.vllm
@@ -27,6 +29,19 @@ def with_tenants(replicas, folder):
     return processes.router(
         replicas, "--config", folder / "config.yaml", env={"WARMROUTE_SALT_SECRET": SECRET}
     )
+
+
+async def altered(stack, url, change_request, change_reply=lambda reply: reply):
+    async def relay(request):
+        body = await request.json() if request.can_read_body else None
+        change_request(request.path, body)
+        async with stack.http.request(request.method, url + request.path, json=body) as reply:
+            content = change_reply(await reply.read())
+            return web.Response(status=reply.status, body=content, content_type=reply.content_type)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", relay)
+    return await stack.serve(app)
 
 
 def test_a_plain_pass_through_leaks(warmroute, fleet):
@@ -52,18 +67,11 @@ def test_with_caching_off_the_canary_passes_and_the_audit_is_inconclusive(
 async def test_a_replica_that_ignores_the_salt_on_one_route_is_caught_twice(
     warmroute, stack, fleet
 ):
-    async def like_an_older_vllm(request):
-        body = await request.json() if request.can_read_body else None
-        if request.path == "/v1/messages":
+    def like_an_older_vllm(path, body):
+        if path == "/v1/messages":
             body.pop("cache_salt", None)
-        async with stack.http.request(request.method, fleet[0] + request.path, json=body) as reply:
-            return web.Response(
-                status=reply.status, body=await reply.read(), content_type=reply.content_type
-            )
 
-    app = web.Application()
-    app.router.add_route("*", "/{path:.*}", like_an_older_vllm)
-    older = await stack.serve(app)
+    older = await altered(stack, fleet[0], like_an_older_vllm)
     router = await stack.router([older], tenants=TENANTS, health={"interval_s": 1})
     statuses = [
         (await router.post(chat(1, model=MODEL), path, key("acme"))).status
@@ -75,6 +83,22 @@ async def test_a_replica_that_ignores_the_salt_on_one_route_is_caught_twice(
         warmroute, "audit", older, "--by-salt", *QUICK, *routes, expect=1
     )
     assert verdicts(result) == ("LEAK", {CHAT: "ISOLATED", "/v1/messages": "LEAK"})
+
+
+async def test_where_replies_have_no_count_the_engines_counters_show_a_dropped_salt(stack, fleet):
+    def check_and_drop(path, body):
+        if path == "/v1/completions" and isinstance(body["cache_salt"], str):
+            del body["cache_salt"]
+
+    def without_counts(reply):
+        return re.sub(rb'"(cached|cache_read_input)_tokens"', b'"other"', reply)
+
+    url = await altered(stack, fleet[1], check_and_drop, without_counts)
+    router = await stack.router([url], ready=False, tenants=TENANTS, health={"interval_s": 1})
+    (server,) = router.app.fleet.servers.values()
+    await until(lambda: len(server.verdicts) == len(PROBES), seconds=120)
+    found = {route: server.verdicts[route] for route in GENERATION_PROBES}
+    assert found == {**dict.fromkeys(GENERATION_PROBES, "isolated"), "/v1/completions": "leaks"}
 
 
 def test_timing_alone_sees_the_leak_with_real_inference(warmroute):

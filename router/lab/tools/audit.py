@@ -4,7 +4,9 @@ A test of isolation must be able to fail, so it first shows a hit where there sh
 """
 
 import asyncio
+import json
 import random
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -15,7 +17,9 @@ from typing import Any, Literal, NamedTuple
 import aiohttp
 
 from router.api.usage import read_usage
-from router.fleet.probes import PROBES
+from router.fleet.probes import PROBES, STORE_PROBE_WORDS
+from router.fleet.salt_versions import EXAMPLES, Version, gap_for_route
+from router.lab.bench import client
 from router.lab.statistics import signed_rank_p, upper_bound_95
 from router.lab.workloads.words import text_of
 
@@ -28,6 +32,7 @@ MIN_TRIALS = 12  # fewer can hardly reach that significance
 _CONTROL_TRIALS = 14
 _REPEATS = (1, 4, 16)  # how often the first caller sends, to warm every replica behind a balancer
 _RELIABLE = 0.8
+_FEWEST_WORDS = 64
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ class Finding:
     own_hits: str = ""
     timing_p: float | None = None
     leak_rate_bound: float | None = None
+    model: str = ""
+    words: int = 0  # in each probe; fewer than were asked for if the model's context is short
 
 
 class _Answer(NamedTuple):
@@ -76,6 +83,31 @@ def by_salt(url: str, model: str, key: str | None) -> Target:
     return Target(url, model, first, first, outsider)
 
 
+async def models_at(
+    http: aiohttp.ClientSession, url: str, key: str | None
+) -> tuple[list[str], list[str]]:
+    """The models to test, and the names left out: their adapters and their other names."""
+    first = await client.first_model(http, url, client.bearer(key))  # it explains any failure
+    async with http.get(f"{url}/v1/models", headers=client.bearer(key)) as reply:
+        cards = [card for card in json.loads(await reply.read())["data"] if "id" in card]
+    names = {card["id"] for card in cards}
+    by_root: dict[str, str] = {}
+    for card in cards:
+        if card.get("parent") not in names:
+            by_root.setdefault(str(card.get("root") or card["id"]), card["id"])
+    tested = list(by_root.values()) or [first]
+    return tested, [card["id"] for card in cards if card["id"] not in tested]
+
+
+async def version_of(http: aiohttp.ClientSession, url: str) -> Version | None:
+    try:
+        async with http.get(f"{url}/version") as reply:
+            numbers = re.match(r"v?(\d+)\.(\d+)", json.loads(await reply.read())["version"])
+    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
+        return None
+    return tuple(map(int, numbers.groups())) if numbers else None
+
+
 def overall(findings: list[Finding]) -> Verdict:
     verdicts = {finding.verdict for finding in findings}
     if "LEAK" in verdicts:
@@ -91,26 +123,56 @@ class RouteAudit:
     target: Target
     route: str
     trials: int = 30
-    words: int = 400
+    words: int = STORE_PROBE_WORDS
     fleet_size: int = 1
     use_counter: bool = True
     on_request: Callable[[], object] = lambda: None
+    version: Version | None = None  # of the vLLM that answers at the URL
 
     async def run(self) -> Finding:
         finding = Finding(self.target.url, self.route, "INCONCLUSIVE", "")
+        finding.model = self.target.model
         try:
-            await self._ask(self.target.first, self._fresh_text())
+            await self._fit_context()
         except _Refused as refusal:
             if refusal.status in (404, 405, 501):
                 return replace(finding, verdict="NOT OFFERED", reason=f"status {refusal.status}")
             if refusal.status == 403:
                 return replace(finding, verdict="CLOSED", reason="status 403")
+        finding.words = self.words
         try:
             await self._examine(finding)
+            if finding.verdict == "ISOLATED" and (gap := await self._known_gap()):
+                finding.verdict, finding.reason = "INCONCLUSIVE", f"{gap}, which probes cannot test"
         except _Refused as refusal:
             cause = f"status {refusal.status}" if refusal.status else "no answer"
             finding.reason = f"a probe got {cause}"
         return finding
+
+    async def _fit_context(self) -> None:
+        while True:
+            try:
+                await self._ask(self.target.first, self._fresh_text())
+                return
+            except _Refused as refusal:
+                if refusal.status != 400 or self.words * 2 // 3 < _FEWEST_WORDS:
+                    raise
+                self.words = self.words * 2 // 3
+
+    async def _known_gap(self) -> str:
+        """What this version is known to leave unsalted, unless a gateway refuses such requests."""
+        if gap := gap_for_route(self.route, self.version):
+            return str(gap)
+        gap, fields = EXAMPLES.get(self.route, (None, {}))
+        if not gap or not gap.affects(self.version):
+            return ""
+        first = self.target.first
+        try:
+            await self._ask(Party(first.key, first.fields | fields), "a")
+        except _Refused as refusal:
+            if refusal.status == 403:
+                return ""
+        return str(gap)
 
     async def _examine(self, finding: Finding) -> None:
         # Step 1: two callers in one space must hit.
@@ -125,6 +187,10 @@ class RouteAudit:
         if not is_hit or not hits:
             finding.reason = "callers in one cache space got no hit, so a leak could not show"
             return
+        # A KV store may save too slowly for the trials to see, so one secret is guessed after them.
+        early = self._fresh_text()
+        for _ in range(repeats):
+            await self._ask(first, early)
         # Steps 2 and 3: the outsider must miss, whatever salt it sends, and the first still hit.
         trials = [
             await self._trial(*self._parties(n), repeats, then_repeat=True)
@@ -136,7 +202,8 @@ class RouteAudit:
         finding.leak_rate_bound = upper_bound_95(finding.leaks, finding.trials)
         # Step 4: the counter, then the clock.
         finding.timing_p = signed_rank_p([cold.seconds - p.seconds for p, cold, _ in trials])
-        if finding.leaks and finding.evidence == "counter":
+        late_guess = await self._ask(self.target.outsider, early)
+        if (finding.leaks or late_guess.hit) and finding.evidence == "counter":
             finding.verdict, finding.reason = "LEAK", "the outsider got cached tokens"
         elif finding.timing_p < SIGNIFICANCE:
             finding.verdict, finding.reason = "LEAK", "the outsider's right guesses were faster"
