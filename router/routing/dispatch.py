@@ -20,6 +20,7 @@ _COLD = ("ring", "least_load", "no_prefix")
 _OVERTAKEN_FOR = 4  # times a request's own prefill time
 _BATCH_EACH = 4  # a lane with this many jobs for each replica is a batch, as is one that is late
 _CALM_AFTER_S = 1.0
+_CROWDED, _FEW = 1.05, 8
 _ANSWERS_PER_PASS = 16  # a longer pass would hold up the streams
 
 
@@ -94,7 +95,11 @@ class Dispatcher:
         elif need and choice.reason in _COLD and not self.gate.has_room(choice.replica, need, now):
             # Its turn has come because some replica has room, and nothing ties it to this one.
             with_room = [r for r in candidates if self.gate.has_room(r, need, now)]
-            choice, held = self.placer.choose(job.prompt, with_room or candidates)
+            other, other_held = self.placer.choose(job.prompt, with_room or candidates)
+            # Room can also mean that no limit is known, which must not draw the whole queue.
+            is_crowded = other.replica.requests > _CROWDED * choice.replica.requests + _FEW
+            if not is_crowded or job.flow.is_outranked:
+                choice, held = other, other_held
         if job.is_pinned:
             choice = Choice(choice.replica, "pinned")
         return self.placer.book(job.prompt, choice, held, now, job.indexed, job.shows_first_token)

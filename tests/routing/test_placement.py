@@ -38,13 +38,13 @@ class Rig:
         self.placer = Placer(policy, Tuning())
         self.placer.set_members(self.replicas)
         self.dispatcher = Dispatcher(self.placer, QueueLimits(**limits), lambda _: self.replicas)
-        self.outcomes = []
+        self.outcomes, self.has_rivals = [], "max_wait_s" in limits
 
     def place(self, *parts, **options):
         return self.dispatcher.place(Job(prompt(*parts), **options), self.replicas, 0)
 
     def queue(self, label, tokens=4096, now=0, **share):
-        job = Job(prompt((random.random(), tokens)), flow=Flow(**share))
+        job = Job(prompt((random.random(), tokens)), flow=Flow(has_rivals=self.has_rivals, **share))
         job.deliver = lambda outcome: self.outcomes.append((label, outcome))
         self.dispatcher.wait(job, now)
         return job
@@ -194,7 +194,20 @@ def test_a_queue_of_plain_requests_is_not_emptied_onto_the_first_replica_with_ro
         rig.queue("plain").shows_first_token = False
     next(lease for lease in leases if lease.replica is rig.replicas[0]).close(now=2)
     rig.dispatcher.release(0)
-    assert [replica.requests for replica in rig.replicas] == [10] * 4 and len(rig.outcomes) == 1
+    counts = [replica.requests for replica in rig.replicas]
+    assert max(counts) - min(counts) <= 1 and rig.dispatcher.queue
+
+
+def test_a_replica_whose_limit_is_not_known_does_not_draw_the_whole_queue():
+    rig = Rig(2)
+    for n in range(20):
+        rig.place((n, 64), shows_first_token=False)
+    report(rig.replicas[0], running=8, waiting=2)
+    for _ in range(200):
+        rig.queue("plain", 64).shows_first_token = False
+    while rig.dispatcher.queue:
+        rig.dispatcher.release(0)
+    assert [replica.requests for replica in rig.replicas] == pytest.approx([110, 110], abs=8)
 
 
 def test_a_replica_that_joins_a_busy_fleet_is_warmed_gradually():
@@ -271,7 +284,8 @@ def test_ejections_grow_to_a_limit():
 
 @pytest.fixture
 def busy():
-    rig = Rig(1, max_requests=100)
+    """Its tenants have a limit on waiting, so it takes one request at a time."""
+    rig = Rig(1, max_requests=100, max_wait_s=600)
     rig.queue("first")
     return rig
 
@@ -309,9 +323,9 @@ def test_late_requests_keep_their_turn_while_nobody_has_to_be_refused(busy):
 
 def test_under_overload_late_requests_give_way_to_fresh_ones_and_are_not_starved(busy):
     for label in ("refused", "late"):
-        busy.queue(label, 64, has_rivals=True)
+        busy.queue(label, 64)
     for _ in range(99):
-        busy.queue("fresh", now=1.1, has_rivals=True)
+        busy.queue("fresh", now=1.1)
     assert busy.outcomes.pop() == ("refused", "queue_full")
     assert busy.serve(30, now=1.1).index("late") == 20
 
