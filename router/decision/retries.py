@@ -108,6 +108,9 @@ class Retries:
             is_serving_others = is_working and decision.lease.replica.requests > 0
             return "busy" if is_serving_others or _BUSY.search(reply) else None
         if status in (404, 501):
+            name = decision.parsed.asked_model
+            if status == 404 and name in self._fleet.models and name not in server.models.cards:
+                server.note_adapter_tried(is_loaded=False)
             return "not_served"
         return "too_long" if status == 400 and _TOO_LONG.search(reply) else None
 

@@ -36,7 +36,9 @@ class Fleet:
         self._found: dict[str, list[Endpoint]] = {}
         self._listed: dict[Server, ModelList] = {}  # as the catalog has them
         self._departed: dict[str, float] = {}
-        self._loading_bases: set[str] = set()  # models whose servers load adapters on first use
+        self._loading_bases: set[str] = (
+            set()
+        )  # models whose servers have loaded adapters while we watched
         # Both hold until the next change. Adapters that the same servers list share their entries.
         self._candidates: dict[Constraint, list[Replica]] = {}
         self._meeting: dict[Hashable, list[Replica]] = {}
@@ -85,6 +87,8 @@ class Fleet:
             self.catalog.add(server.models)
             if before:
                 self.catalog.remove(before)
+                if server.models.has_adapters and len(server.models.cards) > len(before.cards):
+                    self._loading_bases.add(server.models.base)
         self._update_members()
 
     def cache_emptied(self, server: Server) -> None:
@@ -94,6 +98,7 @@ class Fleet:
     def note_adapter_loaded(self, server: Server) -> None:
         """It has served a name that it did not list, so its like may do that too."""
         server.ask_for_models()
+        server.note_adapter_tried(is_loaded=True)
         if server.models.base not in self._loading_bases:
             self._loading_bases.add(server.models.base)
             self.server_changed(server)
@@ -119,14 +124,23 @@ class Fleet:
             return list(self.servers.values())
         lists, base = self.catalog.lists_with(model), self._loading_base(model)
         servers = self.servers.values()
-        return [s for s in servers if s.models in lists or s.hides_models or s.models.base == base]
+        return [
+            s
+            for s in servers
+            if s.models in lists
+            or s.hides_models
+            or (s.models.base == base and s.may_load_adapters)
+        ]
 
     def context_for(self, model: str, tokens: int) -> int:
         """The context length to ask for: 0 if all the model's servers fit that many tokens, else
         the shortest that does. If none does it is the longest, and that engine has the last word."""
         if len(lengths := self.catalog.context_lengths) < 2 or tokens <= lengths[0]:
             return 0
-        own = sorted({models.context_tokens for models in self.catalog.lists_with(model)} - {0})
+        own = sorted(
+            {m.context_tokens for m in self.catalog.lists_with(self._loading_base(model) or model)}
+            - {0}
+        )
         fitting = next((length for length in own if length >= tokens), own[-1] if own else 0)
         return 0 if not own or fitting == own[0] else fitting
 

@@ -68,6 +68,7 @@ class Server:
         self.version: tuple[int, ...] | None = None  # vLLM's, if it says
         self.models = NO_MODELS
         self.hides_models = False  # /v1/models wants a key that the router lacks
+        self.may_load_adapters = True  # on their first use; until it has failed to
         self.page = MetricsPage()
         self.is_scraped = False  # the page is current, and has an engine's counters
         self.life = 0  # rises whenever another process may have taken its address
@@ -171,6 +172,12 @@ class Server:
             for replica in self.replicas:
                 replica.has_adapters = models.has_adapters
             self._listener.server_reshaped(self)
+
+    def note_adapter_tried(self, is_loaded: bool) -> None:
+        """It has been asked for an adapter that it did not list."""
+        if is_loaded != self.may_load_adapters:
+            self.may_load_adapters = is_loaded
+            self._listener.server_changed(self)
 
     def note_metrics(self, page: MetricsPage, booked: dict[int | None, int], now: float) -> None:
         """`booked` is each engine's booked requests when the page was asked for."""

@@ -59,7 +59,7 @@ class EngineStats:
         waiting = max(0, int(report.waiting - deferred))
         replica.is_deferring = deferred > 0 and not waiting
         in_flight = min(booked_before, self.booked()) + foreign
-        replica.slots.observe(int(report.running + deferred), waiting, in_flight)
+        replica.slots.observe(int(report.running), int(deferred), waiting, in_flight)
         size = report.prefill_tokens / report.prefills if report.prefills else 0
         each = int(size) or _TYPICAL_PROMPT_TOKENS
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)

@@ -98,12 +98,12 @@ class LeastLoad:
 def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: list[Replica]) -> None:
     """Prices the wait for a slot. What the full replicas have shown is taken to hold for all, or
     one would look free only because it has not been measured yet."""
-    usual_slots = sum(r.slots.count for r in full) / len(full)
+    usual_slots = sum(r.slots.running for r in full) / len(full)
     tokens_per_round = sum(r.request_s * r.prefill_rate for r in full) / len(full)
     for index, replica in enumerate(candidates):
-        slots = replica.slots.count
-        if not replica.slots.is_known:
-            slots = usual_slots if slots == math.inf else max(slots, usual_slots)
+        slots = replica.slots.running if replica.slots.is_known else usual_slots
+        if replica.slots.count < math.inf and not replica.slots.was_full:
+            slots = max(slots, replica.slots.count if not replica.is_deferring else 0)
         if replica.requests >= slots:
             loads[index] += (replica.requests - slots + 1) / slots * tokens_per_round
 

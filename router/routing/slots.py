@@ -13,7 +13,7 @@ _DOUBLES_AFTER_S = 0.5  # while a report that was asked for does not come
 
 
 class Slots:
-    __slots__ = ("_asked_at", "_in_flight", "count", "is_known", "was_full")
+    __slots__ = ("_asked_at", "_in_flight", "count", "is_known", "running", "was_full")
 
     def __init__(self) -> None:
         self.forget()
@@ -21,22 +21,23 @@ class Slots:
     def forget(self) -> None:
         """With no reports there is no evidence of a limit."""
         self.count = math.inf
+        self.running = 1  # at the last full report. Unlike `count`, it leaves out deferred requests
         self.was_full = False  # at the last report
         self.is_known = False  # two reports in a row were full, and the load has not fallen since
         self._in_flight = 0
         self._asked_at: float | None = None
 
-    def observe(self, running: int, blocked: int, in_flight: int) -> None:
-        """`blocked` requests wait for capacity. `running` ones, and deferred ones, do not."""
+    def observe(self, running: int, deferred: int, blocked: int, in_flight: int) -> None:
+        """`blocked` requests wait for capacity. Deferred ones wait for something else."""
         if blocked:
             # Requests that are in flight and not in the engine at all take no slot either.
-            fitting = max(1, running, in_flight - blocked)
+            fitting = max(1, running + deferred, in_flight - blocked)
             is_filling = self.was_full and fitting > 1.1 * self.count + 1
             self.is_known = (self.is_known or self.was_full) and not is_filling
-            self.count = fitting
+            self.count, self.running = fitting, max(1, running)
         else:
             # The gauges lag, so what they do not show counts only once two reports have missed it.
-            taken = max(running, min(in_flight, self._in_flight))
+            taken = max(running + deferred, min(in_flight, self._in_flight))
             self.is_known = self.is_known and in_flight >= self.count
             before = _FIRST_GUESS if self.count == math.inf else self.count
             self.count = max(before, int(_GROWTH * taken) + _GROWTH_STEP)

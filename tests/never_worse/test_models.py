@@ -8,7 +8,7 @@ from aiohttp import web
 
 from router.lab.processes import free_ports, local_url
 from router.lab.workloads.words import text_of
-from tests.rig.stack import MODEL, TENANTS, chat, key, until
+from tests.rig.stack import CHAT, MODEL, TENANTS, chat, key, until
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,17 @@ async def test_an_adapter_that_loads_on_first_use_is_served_and_then_spread(stac
     await until(lambda: "late" in router.app.fleet.models)
     replies = [await router.post(chat(n, model="late"), headers=key("acme")) for n in range(6)]
     assert {(reply.status, reply.replica) for reply in replies} == {(200, r.name) for r in loading}
+
+
+@pytest.mark.virtual_time
+async def test_an_adapter_loaded_for_another_router_is_tried_once_on_each_replica(stack):
+    small = await stack.replica(loadable=["late"], context=128)
+    large, plain = await stack.replica(loadable=["late"]), await stack.replica()
+    router = await stack.router([small, plain, large], policy="round-robin")
+    await stack.http.post(small.url + CHAT, json=chat("air", model="late"))
+    await until(lambda: "late" in router.app.fleet.models)
+    assert {(await router.post(chat(n, model="late"))).replica for n in range(6)} == {large.name}
+    assert len(plain.seen) == 1
 
 
 async def test_a_burst_for_an_adapter_that_is_not_yet_loaded_is_served(stack):
