@@ -4,63 +4,46 @@ A thread would not do: parsing holds the interpreter's lock from start to end.
 """
 
 import asyncio
-import contextlib
 import gc
 import os
-import pickle
-import resource
-import signal
-import struct
-import sys
-import time
-from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from router.api.errors import ApiError
-from router.api.routes import Route
 from router.decision.buffers import BodyBuffer
-from router.decision.parsing import ParsedBody, UnknownModel, parse_body
+from router.decision.helper import PARSING_BYTES, Context, Helper, allow, data_bytes
+from router.decision.helper_queue import HelperQueue, conversation_keys
+from router.decision.parsing import ParsedBody, parse_body
+from router.fleet.fleet import UNLISTED_MODEL
+from router.prompt.calibration import Calibration
 from router.prompt.encoder import Encoders
-from router.prompt.fingerprint import Fingerprinter, Model
-from router.prompt.inputs import OutOfTime, Tick
-from router.tenancy.directory import Caller
+from router.prompt.fingerprint import Fingerprinter
+from router.prompt.inputs import OutOfTime
 
 INLINE_BYTES = 288 << 10
 INLINE_S = 0.008
-HELPER_RENDER_S = 5.0  # its first request also loads a tokenizer
-HELPER_ANSWER_S = 60.0
+MAX_HELPERS = 4
 
-_FRAME = struct.Struct("<QQ")  # bytes of pickle, then bytes of body
-_HELPER_BYTES = 768 << 20
-_CHUNK_BYTES = 256 << 10
-
-Context = tuple[Route, Caller, Mapping[str, Model]]  # what `parse_body` needs beside the body
+# A container's memory limit, under cgroups 2 and 1.
+_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def _allow(seconds: float) -> Tick:
-    """Half by the wall clock, which is cheap to read, and then half in CPU time, which a busy
-    node cannot inflate."""
-    halfway, deadline = time.perf_counter() + seconds / 2, 0.0
-
-    def tick(next_step_s: float = 0) -> None:
-        nonlocal deadline
-        if next_step_s > seconds:
-            raise OutOfTime
-        if time.perf_counter() > halfway:
-            spent = time.thread_time()
-            deadline = deadline or spent + seconds / 2
-            if spent > deadline:
-                raise OutOfTime
-
-    return tick
+class _Job(NamedTuple):
+    context: Context
+    chunks: list[bytes]
+    answer: asyncio.Future[tuple[Any, list[bytes]]]
 
 
 class Offload:
     def __init__(self, encoders: Encoders, window_tokens: int) -> None:
         self._fingerprint = Fingerprinter(encoders, window_tokens)
         self._window_tokens = window_tokens
-        self._helper: asyncio.subprocess.Process | None = None
-        self._turn = asyncio.Lock()
+        self._calibration = Calibration()
+        self.helpers = [Helper(window_tokens)]
+        self._is_growing = False
+        self._queue: HelperQueue[_Job] = HelperQueue()
+        self._working: dict[int, asyncio.Task[None]] = {}  # by the helper's number
+        self._memory_limit = _memory_limit()
 
     def inline(self, buffer: BodyBuffer, context: Context) -> ParsedBody | None:
         """None if the body is too large or too slow for the loop. Leaves the bytes to send on in
@@ -70,7 +53,7 @@ class Offload:
         gc.disable()  # a body of many small values would set off collections that free nothing
         try:
             parsed = parse_body(
-                b"".join(buffer.chunks), *context, self._fingerprint, _allow(INLINE_S)
+                b"".join(buffer.chunks), *context, self._fingerprint, allow(INLINE_S)
             )
         except OutOfTime:
             return None
@@ -78,99 +61,95 @@ class Offload:
             gc.enable()
         if parsed.body is not None:
             buffer.chunks[:], parsed.body = [parsed.body], None
-        return parsed
+        return self._calibrated(parsed) if parsed.prompt.ingredients else parsed
 
     async def in_helper(self, buffer: BodyBuffer, context: Context) -> ParsedBody:
-        # A hang-up must not cut an exchange short, or the next would read this one's answer.
-        answer, body = await asyncio.shield(self._ask(context, buffer.chunks))
+        caller = context[1]
+        job = _Job(context, buffer.chunks, asyncio.get_running_loop().create_future())
+        keys = conversation_keys(caller.tenant, buffer.chunks)
+        self._queue.add(job, caller.flow, buffer.size, keys)
+        self._wake_helpers(job)
+        answer, body = await job.answer
         if isinstance(answer, Exception):
             raise answer
         assert isinstance(answer, ParsedBody)
         if body:
             buffer.chunks[:] = body
-        return answer
+        return self._calibrated(answer) if answer.prompt.ingredients else answer
 
     async def close(self) -> None:
-        if helper := self._helper:
-            self._helper = None
-            with contextlib.suppress(ProcessLookupError):
-                helper.kill()
-            await helper.wait()
+        for task in (tasks := list(self._working.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for helper in self.helpers:
+            await helper.close()
 
-    async def _ask(self, context: Context, chunks: list[bytes]) -> tuple[Any, list[bytes]]:
-        async with self._turn:
-            for _ in range(2):
-                if not chunks:
-                    break  # the client has gone
-                try:
-                    async with asyncio.timeout(HELPER_ANSWER_S):
-                        return await self._exchange(context, list(chunks))
-                except (OSError, EOFError):
-                    await self.close()
-        return ApiError(503, "intake_failed", "The router could not read this large request."), []
+    def _calibrated(self, parsed: ParsedBody) -> ParsedBody:
+        """Done here and not in a helper, since only this process hears the replies."""
+        if parsed.model != UNLISTED_MODEL:
+            self._calibration.correct(parsed.prompt)
+            parsed.on_usage = partial(self._calibration.learn, parsed.prompt)
+        return parsed
 
-    async def _exchange(self, context: Context, chunks: list[bytes]) -> tuple[Any, list[bytes]]:
-        pipe = asyncio.subprocess.PIPE
-        self._helper = helper = self._helper or await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", __name__, str(self._window_tokens)),
-            stdin=pipe,
-            stdout=pipe,
-            limit=_CHUNK_BYTES,
+    def _wake_helpers(self, new: _Job) -> None:
+        idle = [number for number in range(len(self.helpers)) if number not in self._working]
+        for number in idle:
+            if self._queue.has_work_for(number):
+                self._start(number, self._queue.take(number))
+        if not idle and self._may_grow():
+            # Starting takes a second or more, and no request should wait for that. So the new
+            # helper loads its tokenizer by reading a copy of this body, which stays in the queue.
+            self.helpers.append(Helper(self._window_tokens))
+            self._is_growing = True
+            copy = _Job(new.context, list(new.chunks), asyncio.get_running_loop().create_future())
+            copy.answer.add_done_callback(self._has_grown)
+            self._start(len(self.helpers) - 1, copy)
+
+    def _has_grown(self, _: object) -> None:
+        self._is_growing = False
+
+    def _may_grow(self) -> bool:
+        helpers = len(self.helpers) + 1
+        if self._is_growing or helpers > min(MAX_HELPERS, _cores()):
+            return False
+        # Each helper may load the tokenizers that we have, and all may meet a costly body at once.
+        ours = data_bytes(os.getpid())
+        return (
+            not self._memory_limit or ours + helpers * (ours + PARSING_BYTES) < self._memory_limit
         )
-        assert helper.stdin and helper.stdout
-        if helper.stdin.is_closing():
-            raise EOFError
-        head = pickle.dumps(context)
-        helper.stdin.write(_FRAME.pack(len(head), sum(map(len, chunks))) + head)
-        for chunk in chunks:
-            helper.stdin.write(chunk)
-            await helper.stdin.drain()
-            await asyncio.sleep(0)
-        head_size, left = _FRAME.unpack(await helper.stdout.readexactly(_FRAME.size))
-        answer = pickle.loads(await helper.stdout.readexactly(head_size))
-        body = []
-        while left:
-            body.append(await helper.stdout.readexactly(min(left, _CHUNK_BYTES)))
-            left -= len(body[-1])
-        return answer, body
 
+    def _start(self, number: int, job: _Job) -> None:
+        """Runs apart from the requests, since a hang-up must not cut an exchange short."""
+        self._working[number] = asyncio.create_task(self._work(number, job))
 
-def _limit_memory(body_bytes: int) -> None:
-    """Millions of tiny values take 20 times their size, which could cost the pod its life."""
-    with contextlib.suppress(ValueError, OSError):
-        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-        resource.setrlimit(resource.RLIMIT_DATA, (_HELPER_BYTES + 6 * body_bytes, hard))
-
-
-def _serve_parent(window_tokens: int) -> None:
-    """Ends when the router closes the pipe, not on the signal that starts its drain."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.nice(5)
-    gc.disable()  # JSON has no cycles, and collecting would make a huge parse quadratic
-    fingerprint = Fingerprinter(Encoders(), window_tokens)
-    source, sink = sys.stdin.buffer, sys.stdout.buffer
-    while frame := source.read(_FRAME.size):
-        head_size, body_size = _FRAME.unpack(frame)
-        context: Context = pickle.loads(source.read(head_size))
-        _limit_memory(body_size)
-        answer: ParsedBody | Exception
-        body = b""
+    async def _work(self, number: int, job: _Job) -> None:
         try:
-            answer = parse_body(
-                source.read(body_size), *context, fingerprint, _allow(HELPER_RENDER_S), True
-            )
-            body, answer.body = answer.body or b"", None
-        except (ApiError, UnknownModel) as error:
-            answer = error
-        except MemoryError:
-            answer = ApiError(413, "body_too_large", "The request body has too many parts to read.")
-        head = pickle.dumps(answer)
-        sink.writelines((_FRAME.pack(len(head), len(body)), head, body))
-        sink.flush()
-        del answer, body
-        gc.collect(1)
+            await _answer(self.helpers[number], job)
+            while self._queue.has_work_for(number):
+                await _answer(self.helpers[number], self._queue.take(number))
+        finally:
+            del self._working[number]
 
 
-if __name__ == "__main__":
-    _serve_parent(int(sys.argv[1]))
+async def _answer(helper: Helper, job: _Job) -> None:
+    if job.answer.cancelled():
+        return
+    answer: tuple[Any, list[bytes]]
+    try:
+        answer = await helper.parse(job.context, list(job.chunks))
+    except Exception as error:  # noqa: BLE001 - it is for the request to raise
+        await helper.close()
+        answer = error, []
+    if not job.answer.cancelled():
+        job.answer.set_result(answer)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _memory_limit() -> int | None:
+    for file in map(Path, _MEMORY_LIMIT_FILES):
+        if file.exists() and (text := file.read_text().strip()).isdigit():
+            return int(text)
+    return None

@@ -3,7 +3,7 @@
 They use only their arguments, so any process can run them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from router.api.errors import ApiError
@@ -36,6 +36,9 @@ class ParsedBody:
     cache_key: int = 0  # a digest of its `prompt_cache_key`
     needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
     body: bytes | None = None  # None if the client's own bytes go on
+    on_usage: Callable[[int], None] | None = (
+        None  # takes the engine's count, if ours is an estimate
+    )
 
 
 def parse_body(
