@@ -115,6 +115,16 @@ def _templates(files: _Files, config: dict[str, Any]) -> dict[str, str]:
             templates["tool_use"] = read_text(tool_use)
         return templates
     found = config.get("chat_template") or files.json("chat_template.json").get("chat_template")
-    if isinstance(found, list):
-        return {t["name"]: t["template"] for t in found if t["name"] in ("default", "tool_use")}
-    return {"default": found} if found else {}
+    return templates_in(found)
+
+
+def templates_in(value: Any) -> dict[str, str]:
+    """From a `chat_template` field, which holds one template or several with names."""
+    if isinstance(value, list):
+        value = {t.get("name"): t.get("template") for t in value if isinstance(t, dict)}
+    named = value if isinstance(value, dict) else {"default": value}
+    return {
+        name: source
+        for name, source in named.items()
+        if name in ("default", "tool_use") and source and isinstance(source, str)
+    }

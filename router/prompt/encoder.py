@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from router.prompt.inputs import Chat, Input, Tick, template_variables, unlimited
 from router.prompt.layouts import BuiltIn, guess_layout
@@ -18,6 +18,13 @@ class NoTemplate(LookupError):
     """The model's files hold no chat template."""
 
 
+class Finding(NamedTuple):
+    """What came of comparing our rendering with a replica's."""
+
+    result: Literal["equal", "adopted", "differs", "unchecked"]
+    advice: str = ""  # what was found, and the setting that mends it
+
+
 @dataclass(frozen=True)
 class TokenizerSpec:
     """Where a tokenizer is and how its prompts are rendered. The scheme roots their chains."""
@@ -26,13 +33,14 @@ class TokenizerSpec:
     path: str
     templates: dict[str, str] = field(compare=False)  # "default", and perhaps "tool_use"
     variables: dict[str, Any] = field(compare=False)
-    layout: str | None = None  # one of `LAYOUTS`, for a model that vLLM renders without Jinja
+    layout: str | None = None  # see layouts.py; for a model that vLLM renders without Jinja
     content_as_parts: bool | None = None  # None leaves it to the template
     unanswered: str = field(default="", compare=False)  # a file that the Hub has yet to give
-    # The last two are set by the self-check. It keeps the scheme, so that a router which has
+    # The rest is set by the self-check. It keeps the scheme, so that a router which has
     # adopted a replica's rendering and one which has not still agree on all that they render alike.
     adopted: str = ""  # a digest of the adopted templates and variables
     differs: bool = False  # the replicas render chats in some other way
+    finding: Finding = field(default=Finding("unchecked"), compare=False)
 
 
 class _Renderer(Protocol):
@@ -52,6 +60,7 @@ class Encoder:
         self.tokenizer, self.chain = self.resuming.compiled, self.resuming.chain
         self.layout = spec.layout or (None if spec.templates else guess_layout(self.resuming))
         self.renders_exactly = not self.layout and not spec.differs
+        self.prints_time = any("strftime_now" in source for source in spec.templates.values())
         self._renderers: dict[str, _Renderer]
         if self.layout:
             self._renderers = {"default": BuiltIn(self.layout, self.resuming, spec.variables, now)}

@@ -88,6 +88,13 @@ def guess_layout(tokenizer: ResumingTokenizer) -> str | None:
     return "mistral" if tokenizer.has_token("[/INST]") else None
 
 
+def layouts_of(text: str) -> list[str]:
+    """Those that could have made a rendered chat."""
+    if _ASSISTANT in text:
+        return ["deepseek_v32", "deepseek_v4", "deepseek_v41"]
+    return ["harmony"] if "<|message|>" in text else ["mistral"] if "[/INST]" in text else []
+
+
 def _deepseek(version: _DeepSeek, chat: Chat, _: ResumingTokenizer, tick: Tick) -> Iterator[str]:
     messages, effort = chat.messages, chat.variables.get("reasoning_effort")
     switches = [
@@ -167,4 +174,3 @@ _TEXT_LAYOUTS: dict[str, Callable[[Chat, ResumingTokenizer, Tick], Iterator[str]
     "deepseek_v41": partial(_deepseek, _V41),
     "mistral": _mistral,
 }
-LAYOUTS = ("harmony", *_TEXT_LAYOUTS)
