@@ -65,7 +65,7 @@ class Input:
 
 def filler(tokens: int) -> str:
     """Text in place of tokens that we cannot know. Its word is one token, and four bytes."""
-    return " the" * tokens
+    return " one" * tokens
 
 
 def function_tool(function: dict[str, Any], defer_loading: Any = None) -> dict[str, Any]:
