@@ -5,12 +5,12 @@ import contextlib
 import json
 import os
 import random
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import ceil
 from pathlib import Path
-from pydoc_data.topics import topics
 from statistics import median
 from typing import Annotated
 
@@ -21,6 +21,7 @@ import uvloop
 from loadtests.benchmarks.common import SECRET, config_flags, cpu_seconds, scratch, tenants
 from loadtests.benchmarks.other_routers import peer
 from loadtests.benchmarks.stub_replica import stream_fields, stub_replicas
+from loadtests.benchmarks.texts import Kind, corpus, text
 from router.lab import processes
 from router.lab.bench import client
 from router.lab.display import print_table
@@ -28,29 +29,37 @@ from router.lab.statistics import percentile
 from tests.rig.redis import RedisServer
 from tests.rig.vllm import MODEL
 
-TINY = ["--rounds 1 --share 0.02"]
+TINY = ["--rounds 1 --share 0.02 --text chinese"]
 
 SMG = "SMG cache_aware"
 OURS, FULL = "warmroute", "with tenants and Redis"
 BASELINES = {OURS: "baseline", FULL: "baseline with tenants and Redis"}
 AT_ONCE, CHUNKS = 8, 250
 REQUESTS = {1: 1200, 32: 500, 256: 100}  # in a round, by kilobytes
-WORDS = " ".join(topics.values()).split()  # English prose and code, from Python's own help
+HISTORIES = {"256 KB": (256, 96), "1 MB": (1024, 32)}  # kilobytes, and requests in a round
+TURN_BYTES = 2048
 HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer acme"}
 
 
-def text(rng: random.Random, size: int) -> str:
-    """Runs of 40 words from random places, so that no two texts are alike for long."""
-    starts = (rng.randrange(len(WORDS)) for _ in range(size // 120 + 2))
-    return " ".join(word for start in starts for word in WORDS[start : start + 40])[:size]
+def encode(messages: list[tuple[str, str]]) -> bytes:
+    chat = [{"role": role, "content": content} for role, content in messages]
+    return json.dumps({"model": MODEL, "messages": chat}, ensure_ascii=False).encode()
 
 
-def bodies(kilobytes: int, count: int, seen: float = 7 / 8) -> list[bytes]:
-    size, rng = kilobytes * 1024, random.Random()
-    openings = [text(random.Random(n), int(size * seen)) for n in range(4)]
-    turns = ((rng.choice(openings), text(rng, size - int(size * seen))) for _ in range(count))
-    chats = ([{"role": "system", "content": a}, {"role": "user", "content": b}] for a, b in turns)
-    return [json.dumps({"model": MODEL, "messages": messages}).encode() for messages in chats]
+def bodies(passages: list[str], kilobytes: int, count: int, seen: float = 7 / 8) -> list[bytes]:
+    old, rng = int(kilobytes * 1024 * seen), random.Random()
+    openings = [text(random.Random(n), old, passages) for n in range(4)]
+    questions = (text(rng, kilobytes * 1024 - old, passages) for _ in range(count))
+    return [encode([("system", rng.choice(openings)), ("user", new)]) for new in questions]
+
+
+def turns(passages: list[str], kilobytes: int, count: int) -> list[bytes]:
+    """Each adds a message to one of a few histories, which are the same in every round."""
+    roles = ["user", "assistant"] * (kilobytes * 1024 // TURN_BYTES // 2)
+    seeded = (random.Random(f"{kilobytes} {n}") for n in range(AT_ONCE))
+    histories = [[(role, text(rng, TURN_BYTES, passages)) for role in roles] for rng in seeded]
+    added = (text(random.Random(), TURN_BYTES, passages) for _ in range(count))
+    return [encode([*histories[n % AT_ONCE], ("user", new)]) for n, new in enumerate(added)]
 
 
 def streams(chunks: int, count: int) -> list[bytes]:
@@ -81,7 +90,12 @@ async def send(
 
 
 async def compare(
-    routers: dict[str, processes.Running], replica: str, rounds: int, share: float
+    routers: dict[str, processes.Running],
+    replica: str,
+    rounds: int,
+    share: float,
+    passages: list[str],
+    only: str,
 ) -> None:
     cpu: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     latency: dict[str, list[float]] = defaultdict(list)
@@ -90,16 +104,23 @@ async def compare(
     async with client.session() as http:
         # Routers take turns in a random order, so that the machine's noise falls on all alike.
         for _ in range(rounds + 1):
-            cases = {f"{kb} KB": (bodies(kb, n), n, AT_ONCE) for kb, n in requests.items()}
-            cases["32 KB, all new"] = (bodies(32, some, seen=0), some, AT_ONCE)
+            cases = {
+                f"{kb} KB": (bodies(passages, kb, n), n, AT_ONCE) for kb, n in requests.items()
+            }
+            cases["32 KB, all new"] = (bodies(passages, 32, some, seen=0), some, AT_ONCE)
+            for size, (kilobytes, count) in HISTORIES.items():
+                queue = turns(passages, kilobytes, ceil(share * count))
+                cases[f"2 KB added to {size}"] = (queue, len(queue), AT_ONCE)
             cases["Streamed chunk"] = (streams(CHUNKS, 32), 32 * CHUNKS, 32)
             for case, (queue, units, at_once) in cases.items():
+                if not re.search(only, case):
+                    continue
                 for name, router in random.sample(list(routers.items()), len(routers)):
                     before = cpu_seconds(router.process.pid)
                     await send(http, router.url, queue, at_once)
                     cpu[case][name].append(1e6 * (cpu_seconds(router.process.pid) - before) / units)
             for name, url in {"direct": replica, **{n: r.url for n, r in routers.items()}}.items():
-                latency[name] += (await send(http, url, bodies(32, 10 + some), 1))[10:]
+                latency[name] += (await send(http, url, bodies(passages, 32, 10 + some), 1))[10:]
 
     def ratio(costs: dict[str, list[float]], name: str, other: str) -> str:
         ratios = [ours / theirs for ours, theirs in zip(costs[name], costs[other], strict=True)][1:]
@@ -148,6 +169,9 @@ def main(
     baseline: Annotated[
         Path | None, typer.Option(help="Another checkout, with its .venv, to run alongside.")
     ] = None,
+    tokenizer: Annotated[str, typer.Option(help="A folder or Hub name, with a template.")] = MODEL,
+    kind: Annotated[Kind, typer.Option("--text", help="What the prompts are made of.")] = "english",
+    only: Annotated[str, typer.Option(help="A pattern for the CPU rows to run.")] = "",
 ) -> None:
     if baseline and not (baseline / ".venv/bin/python").exists():
         raise typer.BadParameter(f"{baseline} has no .venv; run `uv sync` there")
@@ -155,7 +179,7 @@ def main(
     *others, own = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others)
     with scratch() as folder, stub_replicas(4) as replicas, contextlib.ExitStack() as stack:
-        quiet = ("--log-level", "warning")
+        quiet = ("--log-level", "warning", "--tokenizer", tokenizer)
 
         def full(name: str) -> list[str]:
             # Each router has a Redis of its own, or the two would exchange hints.
@@ -174,7 +198,7 @@ def main(
         os.sched_setaffinity(0, [own])
         routers = {name: stack.enter_context(start) for name, start in starts.items()}
         os.sched_setaffinity(0, others)
-        uvloop.run(compare(routers, replicas[0], rounds, share))
+        uvloop.run(compare(routers, replicas[0], rounds, share, corpus(kind, tokenizer), only))
 
 
 if __name__ == "__main__":
