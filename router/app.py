@@ -238,8 +238,9 @@ class Router:
         watchdog = Watchdog(
             settings, fleet, self.retries, self.forwarder.attempts, self.connections
         )
+        self._spawn(self.tokenizers.run(http))
         optional = self.holding, self.sharing, self.tenants
-        for part in (fleet, self.tokenizers, watchdog, *optional, *self.watches):
+        for part in (fleet, watchdog, *optional, *self.watches):
             if part:
                 self._spawn(part.run())
 

@@ -7,6 +7,7 @@ from typing import Any
 from router.fleet.fleet import Fleet
 from router.fleet.metrics_page import EnginePage
 from router.fleet.server import Server
+from router.prompt.fingerprint import Model
 from router.routing.dispatch import Dispatcher
 from router.telemetry.reporter import Reporter, fields_of
 
@@ -17,10 +18,7 @@ def describe(
     """One JSON object, in parts."""
     view = {
         **summary,
-        "models": [
-            {"name": name, "base": model.base, "scheme": model.scheme}
-            for name, model in fleet.models.items()
-        ],
+        "models": [_describe_model(name, model) for name, model in fleet.models.items()],
         "queue": {"requests": len(dispatcher.queue), "tokens": dispatcher.queue.tokens},
         "recent": [fields_of(record) for record in reversed(reporter.recent)],
     }
@@ -31,6 +29,12 @@ def describe(
         yield comma + json.dumps(replicas).encode()[1:-1]
         comma = b", "
     yield b"]}"
+
+
+def _describe_model(name: str, model: Model) -> dict[str, Any]:
+    result, advice = model.tokenizer.finding if model.tokenizer else ("unchecked", "")
+    described = {"name": name, "base": model.base, "scheme": model.scheme}
+    return {**described, "prompt_check": result, "prompt_advice": advice}
 
 
 def _describe_replica(fleet: Fleet, server: Server, number: int | None) -> dict[str, Any]:

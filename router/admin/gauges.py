@@ -82,6 +82,10 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> Non
         ],
     )  # fmt: skip
     metrics.gauges(
+        "prompt_check", "1 for how our rendering compared with a replica's.", ("model", "result"),
+        lambda: [((base, spec.finding.result), 1) for base, spec in fleet.catalog.tokenizers.items()],
+    )  # fmt: skip
+    metrics.gauges(
         "route_closed", "1 where the canary saw the salt ignored.", ("replica", "route"),
         lambda: [
             ((server.name, route), 1)

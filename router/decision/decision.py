@@ -80,6 +80,8 @@ class Decision:
         if usage:
             record = self.request.record
             record.reported_tokens, record.cached, record.output = usage
+            if self.parsed.on_usage and record.reported_tokens:
+                self.parsed.on_usage(record.reported_tokens)
 
     def settle(self, *, was_sent: bool = True) -> None:
         """Releases all that the request holds. Calling it again does nothing."""

@@ -47,7 +47,7 @@ class TokenizerLoader:
     def has_tried_all(self) -> bool:
         return all(map(self._has_tried, {model.base for model in self._fleet.models.values()}))
 
-    async def run(self, http: aiohttp.ClientSession | None = None) -> None:
+    async def run(self, http: aiohttp.ClientSession) -> None:
         seen: dict[str, Model] = {}
         async with asyncio.TaskGroup() as tasks:
             while True:
@@ -58,10 +58,7 @@ class TokenizerLoader:
                 for base in {model.base for model in seen.values()} - self._tried.keys():
                     self._tried[base] = False
                     tasks.create_task(self._load(base))
-                    if http:
-                        tasks.create_task(self._keep_checked(base, http))
-                    else:
-                        self._findings[base] = Finding("unchecked")
+                    tasks.create_task(self._keep_checked(base, http))
 
     def _has_tried(self, base: str) -> bool:
         if not self._tried.get(base):

@@ -64,7 +64,7 @@ class Dispatcher:
     def wait(self, job: Job, now: float) -> None:
         """Queues the job. Its `deliver` is called once, from here or from a later `release`."""
         candidates, limits = self.candidates(job.constraint), self._limits
-        held = self.placer.occupancy.match(job.prompt.chain).held
+        held = self.placer.occupancy.match(job.prompt.chain, job.prompt.scale).held
         job.arrived_at, job.work = now, max(1, job.prompt.tokens - max(held.values(), default=0))
         # Short prefills go first, and a long one is overtaken only for a bounded time.
         overtaken_s = _OVERTAKEN_FOR * job.work / candidates[0].prefill_rate if candidates else 0

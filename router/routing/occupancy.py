@@ -85,14 +85,15 @@ class Occupancy:
     def tokens_held(self, replica: Replica) -> int:
         return self._caches[replica].tokens if replica in self._caches else 0
 
-    def match(self, chain: bytes) -> Match:
+    def match(self, chain: bytes, scale: float = 1.0) -> Match:
+        """`scale` is the prompt's own, for a chain that does not follow the engine's tokens."""
         held: dict[Replica, int] = {}
         popular = offset = 0
         threshold = max(_MIN_POPULAR_REQUESTS, self._total_heat / max(1, len(self._caches)))
         node = None
         while node := self._nodes.get((node, chain[offset : offset + WIDTH])):
             offset += _shared_bytes(node.run, chain, offset)
-            tokens = offset // WIDTH * self.stride
+            tokens = int(offset // WIDTH * self.stride * scale)
             held.update(dict.fromkeys(node.holders, tokens))
             if node.heat > threshold and (shares := self._heat(node) / threshold) > 1:
                 popular = tokens if len(node.holders) < _HOLDERS_PER_SHARE * shares else popular

@@ -88,7 +88,7 @@ class Placer:
             self.listener.voided(replica)
 
     def match(self, prompt: Prompt) -> Match:
-        match = self.occupancy.match(prompt.chain)
+        match = self.occupancy.match(prompt.chain, prompt.scale)
         if self._has_large_blocks:
             for replica, tokens in match.held.items():
                 match.held[replica] = tokens - tokens % replica.block_tokens

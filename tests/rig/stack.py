@@ -89,6 +89,8 @@ class Replica(QuirkyReplica):
             return await self.metrics_fault(request)
         if request.path in ("/health", "/metrics", "/v1/models", "/version"):
             return await handler(request)
+        if request.path == "/tokenize" and "X-Request-Id" not in request.headers:
+            return await handler(request)  # the router's self-check
         self.seen.append((request.raw_path, request.headers, await request.read()))
         self.open_requests += 1
         try:

@@ -34,7 +34,7 @@ groups:
         annotations:
           summary: Over a quarter of requests leave their warm replica because it is busy. Add replicas.
       - alert: WarmroutePredictionDrift
-        expr: max by (namespace, job, model) (warmroute_prediction_drift{job=~".+"}) == 1
+        expr: max by (namespace, job, model) (warmroute_prediction_drift{job=~".+"} == 1 or warmroute_prompt_check{job=~".+", result="differs"}) == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -23,6 +23,13 @@ function state(replica) {
   return element("span", replica.healthy ? "good" : "bad", text);
 }
 
+function promptAdvice(model) {
+  const adopted = model.prompt_check === "adopted";
+  const outcome = adopted ? "and the router now does the same" : "so hits may be mispredicted";
+  const text = `A replica renders ${model.name} differently, ${outcome}: ${model.prompt_advice}.`;
+  return element("p", adopted ? "warn" : "bad", text);
+}
+
 const REPLICA_COLUMNS = [
   ["Replica", "", (r) => r.name],
   ["Health", "", state],
@@ -66,6 +73,8 @@ async function refresh() {
       `${fleet.queue.requests} queued`,
       `Redis ${fleet.redis}`,
     ].join(" · ");
+    const differing = fleet.models.filter((model) => model.prompt_advice && model.name === model.base);
+    document.getElementById("prompts").replaceChildren(...differing.map(promptAdvice));
     fill("replicas", REPLICA_COLUMNS, fleet.replicas);
     fill("recent", DECISION_COLUMNS, fleet.recent);
   } catch {
