@@ -16,6 +16,7 @@ from typing import Any
 
 from router.api.errors import ApiError
 from router.api.routes import Route
+from router.decision.helper_queue import cut_out
 from router.decision.parsing import ParsedBody, UnknownModel, parse_body
 from router.prompt.encoder import Encoder, Encoders, TokenizerSpec
 from router.prompt.fingerprint import Fingerprinter, Model
@@ -30,6 +31,12 @@ PARSING_BYTES = 512 << 20
 
 _FRAME = struct.Struct("<QQ")  # bytes of pickle, then bytes of body
 _CHUNK_BYTES = 1 << 20
+# By default glibc returns a body's memory to the kernel, and faults it in again for the next.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(8 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+}
+_PROBE = slice(1024, 1280)  # of a changed body, to find where it runs as the client's does
 
 Context = tuple[Route, Caller, Mapping[str, Model]]  # what `parse_body` needs beside the body
 
@@ -91,6 +98,7 @@ class Helper:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             limit=_CHUNK_BYTES,
+            env=_KEEP_FREED_MEMORY | os.environ,
         )
 
     async def _exchange(self, context: Context, chunks: list[bytes]) -> tuple[Any, list[bytes]]:
@@ -114,8 +122,8 @@ class Helper:
                 batch.append(chunk)
                 batch_bytes += len(chunk)
         head_size, left = _FRAME.unpack(await process.stdout.readexactly(_FRAME.size))
-        answer = pickle.loads(await process.stdout.readexactly(head_size))
-        body = []
+        answer, start, kept = pickle.loads(await process.stdout.readexactly(head_size))
+        body = [start, *cut_out(chunks, kept)] if kept else []
         while left:
             body.append(await process.stdout.readexactly(min(left, _CHUNK_BYTES)))
             left -= len(body[-1])
@@ -147,6 +155,17 @@ class _LimitedEncoders(Encoders):
             self.limit_memory(self._body_bytes)
 
 
+def _unchanged(raw: bytes, body: bytes) -> range:
+    """The part of `raw` that `body` goes on with after its start, which need not be sent back."""
+    at = raw.find(body[_PROBE], 0, 4 * _PROBE.stop) if len(body) > _PROBE.stop else -1
+    if at < 0:
+        return range(0)
+    view, size, step = memoryview(body)[_PROBE.start :], 0, 16 << 10
+    while size < len(view) and raw.startswith(view[size : size + step], at + size):
+        size = min(size + step, len(view))
+    return range(at, at + size)
+
+
 def _serve_parent(window_tokens: int) -> None:
     """Ends when the router closes the pipe, not on the signal that starts its drain."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -163,20 +182,22 @@ def _serve_parent(window_tokens: int) -> None:
         models = models if news is None else news
         encoders.limit_memory(body_size)
         answer: ParsedBody | Exception
-        body = b""
+        body, start, kept = b"", b"", range(0)
         try:
-            answer = parse_body(
-                source.read(body_size), route, caller, models, fingerprint, allow(RENDER_S), True
-            )
+            raw = source.read(body_size)
+            answer = parse_body(raw, route, caller, models, fingerprint, allow(RENDER_S), True)
             body, answer.body = answer.body or b"", None
+            if kept := _unchanged(raw, body):
+                start, body = body[: _PROBE.start], body[_PROBE.start + len(kept) :]
         except (ApiError, UnknownModel) as error:
             answer = error
         except MemoryError:
             answer = ApiError(413, "body_too_large", "The request body has too many parts to read.")
-        head = pickle.dumps(answer)
+        head = pickle.dumps((answer, start, kept))
         sink.writelines((_FRAME.pack(len(head), len(body)), head, body))
         sink.flush()
-        del answer, body
+        raw = body = b""
+        del answer
         gc.collect(1)
 
 

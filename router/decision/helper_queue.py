@@ -8,6 +8,7 @@ that helper, its home, unless the home has a backlog.
 import heapq
 import re
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
 
@@ -36,14 +37,17 @@ def conversation_keys(tenant: str, chunks: list[bytes]) -> list[int]:
     return [xxh3_64_intdigest(tenant.encode() + sample) for sample in samples]
 
 
-def _read(chunks: list[bytes], offset: int, size: int) -> bytes:
-    data = b""
+def cut_out(chunks: list[bytes], part: range) -> Iterator[bytes]:
+    """A part of a body, in pieces. Chunks that lie wholly inside it are not copied."""
+    offset = 0
     for chunk in chunks:
-        data += chunk[offset : offset + size - len(data)]
-        if len(data) == size:
-            break
-        offset = max(0, offset - len(chunk))
-    return data
+        if piece := chunk[max(0, part.start - offset) : max(0, part.stop - offset)]:
+            yield piece
+        offset += len(chunk)
+
+
+def _read(chunks: list[bytes], offset: int, size: int) -> bytes:
+    return b"".join(cut_out(chunks, range(offset, offset + size)))
 
 
 class _Entry(NamedTuple, Generic[Item]):

@@ -3,9 +3,8 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-import msgspec
 from xxhash import xxh3_64_intdigest
 
 from router.prompt.body import BadBody, Body
@@ -106,7 +105,7 @@ class Fingerprinter:
             prompt.ingredients = ingredients(chat, tokens)
         elif not (isinstance(source.content, list) or source.keep_first or source.keep_last):
             prompt.ingredients = ingredients(chat, prompt.tokens, data)
-        self._add_opening(prompt, source, root, len(data), tick)
+        self._add_opening(prompt, source, root, len(data.decode(errors="ignore")), tick)
         return prompt, fallback
 
     def _by_tokens(self, encoder: Encoder, source: Input, root: int, tick: Tick) -> Prompt:
@@ -121,7 +120,7 @@ class Fingerprinter:
             text = encoder.render(content, tick) if isinstance(content, Chat) else content
             data = text.encode(errors="replace")
             chain, tokens = encoder.chain(root, data, source.add_special_tokens, self._window, tick)
-            prompt, size = Prompt(chain, tokens, exact and tokens <= self._window), len(data)
+            prompt, size = Prompt(chain, tokens, exact and tokens <= self._window), len(text)
             if not exact:
                 prompt.ingredients = ingredients(chat, tokens)
         self._add_opening(prompt, source, root, size, tick)
@@ -142,7 +141,7 @@ class Fingerprinter:
 
 
 def _split_opening(messages: list[Message], tick: Tick) -> tuple[bytes, int]:
-    """What stands for the messages through the user's first, and the rough size of the rest."""
+    """What stands for the messages through the user's first, and about how many characters follow."""
     ends, later, rest = [], 0, iter(messages)
     for message in rest:
         role, text = message["role"], message.get("content")
@@ -154,18 +153,14 @@ def _split_opening(messages: list[Message], tick: Tick) -> tuple[bytes, int]:
             break
     for message in rest:
         content = message.get("content")
-        if type(content) is str and content.isascii() and len(message) == 2:
-            later += 32 + len(content)
-        else:
-            later += _encoded_size(message)
+        later += 32 + (len(content) if type(content) is str else _chars_of_parts(content))
+        if len(message) > 2:
+            later += len(message.get("reasoning") or "") + len(str(message.get("tool_calls") or ""))
     return "".join(ends).encode(errors="replace"), later
 
 
-def _encoded_size(message: Message) -> int:
-    try:
-        return len(msgspec.msgpack.encode(message))
-    except (UnicodeError, OverflowError):
-        return len(str(message))
+def _chars_of_parts(parts: list[Any] | None) -> int:
+    return sum(len(part if type(part) is str else part.get("text") or "") for part in parts or ())
 
 
 def as_bytes(source: Input, tick: Tick) -> bytes:

@@ -1,7 +1,9 @@
 """A tokenizer that resumes from text it has seen, so that a long history is tokenized once.
 
-Text is remembered in blocks of a fixed size, each under a digest of all the text up to its end. A
-block's entry holds the chain's state at a cut near that end, and tokenizing can go on from there.
+Text is remembered in blocks of a fixed size, each under a digest of all the text up to its end. Some
+blocks also hold the chain's state at a cut near that end, from where tokenizing can go on. A cut
+costs as much as half a block, so new text is cut only where another request is likely to resume: at
+its last block, where it leaves the text seen before, and at long intervals between.
 
 A tokenizer may treat the start of a text apart, and a token may span any given place. So nothing is
 assumed of a cut. The text after it is tokenized together with a few bytes from before it, its
@@ -14,7 +16,7 @@ show is where a long run of digits or spaces began, so those are never cut.
 import re
 from collections import OrderedDict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy
@@ -26,7 +28,7 @@ from router.prompt.chain import STRIDE, TOKEN_BYTES, WIDTH, extend, pack, short_
 from router.prompt.inputs import Tick
 
 BLOCK_BYTES = 4096
-REMEMBERED_BLOCKS = 32_768  # 128 MiB of text, in about 25 MB
+REMEMBERED_BLOCKS = 32_768  # 128 MiB of text, in at most about 25 MB
 
 WORST_S_PER_BYTE = 2e-7  # measured on text with no spaces
 
@@ -34,19 +36,22 @@ _WORD_END = re.compile(r"\S(?=\s)|[^\W_](?=\W)")
 _INSIDE_WORD = re.compile(r"[^\s\d](?=[^\s\d])")  # for scripts that have no spaces
 _BERT_WORD_END = re.compile(r"\S(?=[\s,.;、。])|[\u4e00-\u9fff]")
 _CUT_SEARCH_BYTES = 192
-_CUT_TRIES = 8
+_CUT_TRIES = 8  # in a block, for each pattern
+_BLOCKS_BETWEEN_CUTS = 8
+_BLOCKS_SEARCHED = 4  # back from where a cut is wanted
+_FEW_TOKENS = 400
 _MIN_CONTEXT_BYTES = 32
 _LONGEST_UNIGRAM_CHARS = 16  # as SentencePiece trains them
 _LONGEST_MEAN_TOKEN_BYTES = 8
 
 
-class _Progress(NamedTuple):
-    run: bytes  # the fingerprints that this step added
+class _Cut(NamedTuple):
+    offset: int  # in the text
+    context: bytes  # packed ids of the context before it
+    chain_before: int  # the length of the chain at the cut that this one was reached from
+    run: bytes  # the fingerprints since then
     last: int  # the last fingerprint so far
     rest: bytes  # packed ids after the last whole stride
-    cut: int = 0  # the text before this offset is done
-    context: bytes = b""  # packed ids of the context before the cut
-    retry_at: int = 0  # after a cut that failed, none is tried before this offset
 
 
 class _CutFailed(Exception):
@@ -70,7 +75,7 @@ class ResumingTokenizer:
         splits_words = self._is_unigram or isinstance(definition.model, tokenizers.models.BPE)
         self._cut_patterns = (_WORD_END, _INSIDE_WORD) if splits_words else (_BERT_WORD_END,)
         # The keys cover the root too, so one salt's speed says nothing of another's prompts.
-        self._blocks: OrderedDict[int, _Progress] = OrderedDict()
+        self._blocks: OrderedDict[int, _Cut | None] = OrderedDict()
 
     def has_token(self, token: str) -> bool:
         return self.compiled.token_to_id(token) is not None
@@ -85,57 +90,71 @@ class ResumingTokenizer:
         size = len(text)
         limit = min(size, window * _LONGEST_MEAN_TOKEN_BYTES)
         after = pack(self.after) if special_tokens and limit == size else b""
-        start = _Progress(b"", root, pack(self.before) if special_tokens else b"")
+        cut = start = _Cut(0, b"", 0, b"", root, pack(self.before) if special_tokens else b"")
+        chain, wanted, done = bytearray(), window // STRIDE * WIDTH, limit
         try:
-            chain, progress = self._resume(start, root ^ special_tokens, text, limit, window, tick)
-            _, last, rest, done = progress[:4]
-            if len(chain) // WIDTH * STRIDE < window:
-                run, _, rest = extend(last, rest + self._after(progress, text, limit, tick) + after)
-                chain, done = chain + run, limit
+            if limit > BLOCK_BYTES:
+                for cut in self._cuts(start, root ^ special_tokens, text, limit, tick):
+                    chain[cut.chain_before :] = cut.run
+                    if len(chain) >= wanted:
+                        done = cut.offset
+                        break
+            ending = self._after(cut, text, limit, tick) + after if done == limit else b""
         except _CutFailed:
-            chain, _, rest = extend(
-                root, start.rest + self._after(start, text, limit, tick) + after
-            )
-            done = limit
+            cut, chain = start, bytearray()
+            ending = self._after(cut, text, limit, tick) + after
+        run, _, rest = extend(cut.last, cut.rest + ending)
+        chain += run
         tokens = len(chain) // WIDTH * STRIDE + len(rest) // TOKEN_BYTES
         if done < size:
             tokens = tokens * size // done
-        return chain[: window // STRIDE * WIDTH] or short_chain(root, rest), tokens
+        return bytes(chain[:wanted]) or short_chain(root, rest), tokens
 
-    def _resume(
-        self, progress: _Progress, key: int, text: bytes, limit: int, window: int, tick: Tick
-    ) -> tuple[bytes, _Progress]:
-        """Goes through the whole blocks, and tokenizes only those that are not remembered."""
-        if limit <= BLOCK_BYTES:
-            return b"", progress
+    def _cuts(self, cut: _Cut, key: int, text: bytes, limit: int, tick: Tick) -> Iterator[_Cut]:
+        """The remembered cuts in the text, and then new ones."""
         view, blocks = memoryview(text), self._blocks
-        runs, missing_bytes = [], window // STRIDE * WIDTH
-        for end in range(BLOCK_BYTES, limit, BLOCK_BYTES):
-            key = xxh3_64_intdigest(view[end - BLOCK_BYTES : end], key)
-            if known := blocks.get(key):
+        count = (limit - 1) // BLOCK_BYTES
+        keys: list[int] = []
+        seen = 0  # how many of the first blocks were remembered
+        failed_bytes = 0
+        for block in range(count):
+            key = xxh3_64_intdigest(view[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES], key)
+            keys.append(key)
+            if seen == block and key in blocks:
+                seen += 1
                 blocks.move_to_end(key)
-                progress = known
-            else:
-                progress = blocks[key] = self._advance(progress, text, end, tick)
-                if len(blocks) > REMEMBERED_BLOCKS:
-                    blocks.popitem(last=False)
-            runs.append(progress.run)
-            missing_bytes -= len(progress.run)
-            if missing_bytes <= 0:
-                break
-        return b"".join(runs), progress
+                if (known := blocks[key]) and known.chain_before <= cut.chain_before + len(cut.run):
+                    yield (cut := known)
+        every = range(seen + _BLOCKS_BETWEEN_CUTS, count, _BLOCKS_BETWEEN_CUTS)
+        for start, end in pairwise((seen, seen, *every, count)):
+            blocks.update(dict.fromkeys(keys[start:end]))
+            while len(blocks) > REMEMBERED_BLOCKS:
+                blocks.popitem(last=False)
+            # A cut that fails has wasted its work. Doubling the distance keeps the waste linear.
+            if end < count and end * BLOCK_BYTES - cut.offset < 2 * failed_bytes:
+                continue
+            if found := self._find_cut(text, end, cut.offset, tick):
+                offset, context = found
+                packed = self._after(cut, text, offset, tick)
+                if packed.endswith(context[-TOKEN_BYTES:]):
+                    extended = extend(cut.last, cut.rest + packed)
+                    cut = _Cut(offset, context, cut.chain_before + len(cut.run), *extended)
+                    blocks[keys[offset // BLOCK_BYTES]] = cut
+                    yield cut
+                else:
+                    failed_bytes = offset - cut.offset
 
-    def _advance(self, progress: _Progress, text: bytes, end: int, tick: Tick) -> _Progress:
-        """The progress at a cut shortly before `end`, or the same progress if there is no cut."""
-        tick()
-        for cut in self._candidates(text, end) if end >= progress.retry_at else ():
-            if context := self._context_at(text, cut):
-                packed, ending = self._after(progress, text, cut, tick), pack(context)
-                if packed.endswith(ending[-TOKEN_BYTES:]):
-                    return _Progress(*extend(progress.last, progress.rest + packed), cut, ending)
-                # That work was wasted. Doubling the distance keeps the waste linear.
-                return progress._replace(run=b"", retry_at=2 * end - progress.cut)
-        return progress._replace(run=b"")
+    def _find_cut(
+        self, text: bytes, blocks: int, after: int, tick: Tick
+    ) -> tuple[int, bytes] | None:
+        """An offset near the end of so many blocks, in a later one than `after`, and its context."""
+        first = after // BLOCK_BYTES + 1 if after else 0
+        for block in reversed(range(max(first, blocks - _BLOCKS_SEARCHED), blocks)):
+            tick()
+            for offset in self._candidates(text, (block + 1) * BLOCK_BYTES):
+                if context := self._context_at(text, offset):
+                    return offset, pack(context)
+        return None
 
     def _context_at(self, text: bytes, cut: int) -> list[int] | None:
         """The ids of the context before `cut`, or None if the text nearby rules out that cut."""
@@ -171,15 +190,17 @@ class ResumingTokenizer:
             for found in islice(pattern.finditer(nearby), _CUT_TRIES):
                 yield start + len(nearby[: found.end()].encode())
 
-    def _after(self, progress: _Progress, text: bytes, end: int, tick: Tick) -> bytes:
-        """The packed ids from the last cut to `end`."""
-        tick((end - progress.cut) * WORST_S_PER_BYTE)
-        encoding = self._encode(text[max(0, progress.cut - self._context_bytes) : end])
-        # Making a list of Python integers would take longer than tokenizing.
-        packed = numpy.from_dlpack(encoding.ids_dlpack).astype("<u4").tobytes()
-        if not packed.startswith(progress.context):
+    def _after(self, cut: _Cut, text: bytes, end: int, tick: Tick) -> bytes:
+        """The packed ids from a cut to `end`."""
+        tick((end - cut.offset) * WORST_S_PER_BYTE)
+        encoding = self._encode(text[max(0, cut.offset - self._context_bytes) : end])
+        if len(encoding) < _FEW_TOKENS:
+            packed = pack(encoding.ids)
+        else:  # making a list of Python integers would take longer than tokenizing
+            packed = numpy.from_dlpack(encoding.ids_dlpack).astype("<u4").tobytes()
+        if not packed.startswith(cut.context):
             raise _CutFailed
-        return packed[len(progress.context) :]
+        return packed[len(cut.context) :]
 
     def _encode(self, text: bytes) -> tokenizers.Encoding:
         return self.compiled.encode(text.decode(errors="ignore"), add_special_tokens=False)

@@ -14,11 +14,15 @@ from router.decision import offload
 from router.decision.buffers import BodyBuffer, BodyBuffers
 from router.decision.helper import PARSING_BYTES, data_bytes
 from router.decision.helper_queue import HelperQueue, conversation_keys
+from router.decision.parsing import parse_body
+from router.lab.engine.replica import MODEL
 from router.lab.workloads.words import text_of
 from router.prompt.encoder import Encoders
-from router.prompt.fingerprint import Model
+from router.prompt.fingerprint import Fingerprinter, Model
+from router.prompt.inputs import unlimited
 from router.routing.queue import Flow
 from router.tenancy.directory import Caller
+from router.tenancy.sealing import CacheSpace
 from tests.rig.stack import CHAT, TENANTS, chat, key, until
 
 
@@ -59,6 +63,19 @@ async def test_a_very_long_prompt_is_read_off_the_loop_with_the_same_result(stac
     monkeypatch.setattr(offload, "INLINE_BYTES", 0)
     assert (await router.post(body, headers=key("acme"))).predicted == 4096
     assert (await router.post({**body, "model": 1}, headers=key("acme"))).status == 400
+
+
+@pytest.mark.parametrize("text", [text_of(1, 90_000), "ab" * 200_000], ids=["words", "repeats"])
+async def test_a_body_comes_back_from_a_helper_as_the_loop_would_have_sealed_it(pool, text):
+    space = CacheSpace(b"secret", "tenant", "acme", 0, "", frozenset())
+    context = ROUTES[CHAT], Caller("acme", space), {MODEL: Model(MODEL, MODEL)}
+    for fields in (chat(text), {"priority": 1, **chat(text, text), "cache_salt": "a", "n": text}):
+        buffer, raw = BodyBuffer(BodyBuffers(LimitSettings()), "acme"), json.dumps(fields).encode()
+        for start in range(0, len(raw), 70_001):
+            buffer.add(raw[start : start + 70_001])
+        await pool.in_helper(buffer, context)
+        expected = parse_body(raw, *context, Fingerprinter(Encoders(), 64), unlimited).body
+        assert b"".join(buffer.chunks) == expected != raw
 
 
 async def test_probes_and_other_requests_finish_while_a_costly_template_runs(stack, tmp_path):

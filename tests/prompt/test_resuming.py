@@ -1,10 +1,12 @@
 """Resuming from remembered text gives what tokenizing it whole gives, and saves the work."""
 
+import random
 from itertools import product
 
 import pytest
 from huggingface_hub import hf_hub_download
 
+from router.lab.workloads.words import text_of
 from router.prompt import tokenizer as module
 from router.prompt.chain import STRIDE, WIDTH, chain_of, pack
 from router.prompt.inputs import unlimited
@@ -74,6 +76,7 @@ def family(request, tmp_path_factory):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_resuming_equals_tokenizing_whole(family, script, monkeypatch):
     monkeypatch.setattr(module, "BLOCK_BYTES", 150)  # so that there are hundreds of cuts
+    monkeypatch.setattr(module, "_BLOCKS_BETWEEN_CUTS", 1)
     tokenizer, words = family
     added = [token.content for token in tokenizer.compiled.added_tokens.values()][-7:]
     text = text_in(script, words, 30_000, seed=1, rare=AWKWARD + added)
@@ -90,6 +93,23 @@ def test_a_later_turn_tokenizes_little_more_than_it_adds(family, script):
     text = text_in(script, words, 100_000, seed=2)
     assert bytes_tokenized(tokenizer, 2, text[: len(text) * 49 // 50]) > 95_000
     assert bytes_tokenized(tokenizer, 2, text) < 30_000
+
+
+def test_texts_that_branch_anywhere_resume_where_they_part(real_spec):
+    tokenizer, rng = ResumingTokenizer(real_spec.path), random.Random(1)
+    texts = [text_of(0, 20_000)]
+    bytes_tokenized(tokenizer, 2, texts[0])
+    for seed in range(1, 40):
+        parent = rng.choice(texts)
+        opening = parent[: rng.randrange(len(parent))]
+        for branch in ("a", "b"):
+            text = opening + text_of((seed, branch), rng.choice([9, 900, 9000]))
+            worked = bytes_tokenized(tokenizer, 2, text)
+            ids = tokenizer.ids(text.encode())
+            found = tokenizer.chain(2, text.encode(), False, WINDOW, unlimited)
+            assert found == (chain_of(2, pack(ids)), len(ids))
+            texts.append(text)
+        assert worked < len(text) - len(opening) + 4400
 
 
 def test_a_cut_that_later_text_undoes_is_not_used(tmp_path, monkeypatch):
