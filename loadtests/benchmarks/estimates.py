@@ -11,7 +11,7 @@ from loadtests.benchmarks.common import metric, scratch, vllm_fleet
 from router.lab import processes
 from router.lab.display import number, percent, print_table
 
-TINY = ["--fitted-requests 12 --judged-requests 6"]
+TINY = ["--fitted-requests 24 --judged-requests 6"]  # a fit needs 20
 
 CHATS = [
     "--workload",
@@ -29,7 +29,10 @@ JUDGED = [*CHATS, "--rate", "8", "--seed", "1"]
 
 def warmroute(*arguments: object) -> str:
     command = [sys.executable, "-m", "router", *map(str, arguments)]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"warmroute {arguments[0]} failed: {result.stderr}")
+    return result.stdout
 
 
 def figures(run: dict[str, Any]) -> list[str]:

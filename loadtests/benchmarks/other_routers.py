@@ -21,7 +21,7 @@ _SETTLE_S = 1.0  # a router is ready with its first replica, and the others foll
 _MESH_SETTLE_S = 3.0  # members gossip once a second
 
 PEERS = {
-    # Its guide says to raise the threshold of 0.3 against hot spots; 0.5 beat that and 0.7 here.
+    # Its guide says to raise the default threshold of 0.3 where there are hot spots.
     "SMG cache_aware": f"{_SMG} --policy cache_aware --cache-threshold 0.5",
     "SMG prefix_hash": f"{_SMG} --policy prefix_hash",
     "vllm-router cache_aware": f"{_VLLM_ROUTER} --policy cache_aware",
