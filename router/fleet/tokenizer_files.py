@@ -54,6 +54,7 @@ def find_tokenizer(location: str, settings: ModelSettings) -> TokenizerSpec:
 class _Files:
     def __init__(self, location: str) -> None:
         self._folder: Path | None = None
+        self._is_unreachable = False
         self.unanswered = ""  # the first file of which the Hub could not say whether it exists
         if (path := Path(location).expanduser()).exists():
             self._folder = path if path.is_dir() else path.parent
@@ -74,19 +75,21 @@ class _Files:
         disable_progress_bars()
         revision = self._revision or None
         try:
-            # The client retries for half a minute, so after one failure only the cache is asked.
-            cache_only = bool(self.unanswered)
+            cache_only = self._is_unreachable
             return Path(
                 hf_hub_download(self._repo, name, revision=revision, local_files_only=cache_only)
             )
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.LocalEntryNotFoundError as error:
-            # This stands for any failure: no connection, a timeout, or a status such as 429 or 503.
-            is_known_absent = (
-                try_to_load_from_cache(self._repo, name, revision=revision) is not None
-            )
-            if constants.HF_HUB_OFFLINE or is_known_absent:
+            # This stands for any failure, from a mirror's plain 404 to a timeout.
+            cause = error.__cause__
+            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else 0
+            is_absent = 400 <= status < 500 and status not in (408, 429)
+            was_absent = try_to_load_from_cache(self._repo, name, revision=revision) is not None
+            # The client tries for half a minute, so with no connection we ask it only once.
+            self._is_unreachable = not status
+            if constants.HF_HUB_OFFLINE or is_absent or was_absent:
                 return None
             if name == "tokenizer.json":
                 message = f"{self._repo} is not cached, and the Hub cannot give it"

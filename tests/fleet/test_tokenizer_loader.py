@@ -60,6 +60,14 @@ async def test_a_template_that_the_hub_failed_to_give_is_asked_for_again(
     assert await router.metric("fingerprint_fallbacks_total") == 1
 
 
+async def test_a_mirrors_plain_404_means_that_a_file_is_absent(stack, hub, caplog):
+    hub["special_tokens_map.json"] = hub["chat_template.jinja"] = 404
+    router = await stack.router([await stack.replica(root="org/model")])
+    await router.post(chat(1))
+    assert await router.metric("fingerprint_fallbacks_total") == 0
+    assert "loaded the tokenizer" in caplog.text
+
+
 async def test_files_that_were_cached_or_known_absent_need_no_hub(stack, hub, tokenizer, caplog):
     replica = await stack.replica(root="org/model")
     first = await stack.router([replica])
