@@ -133,6 +133,13 @@ async def test_a_helpers_memory_limit_follows_its_tokenizers(pool, real_spec, tm
     assert free == pytest.approx(free_before, abs=20 << 20)
 
 
+def test_all_bodies_of_a_higher_priority_go_first():
+    queue = HelperQueue()
+    for n, priority in enumerate([1] * 5 + [0] * 5 + [-1] * 5):
+        queue.add(priority, Flow(str(priority), priority=priority), 1, [n])
+    assert drain(queue) == [-1] * 5 + [0] * 5 + [1] * 5
+
+
 def test_tenants_of_one_priority_get_bytes_read_by_their_weights():
     queue = HelperQueue()
     for n in range(60):
