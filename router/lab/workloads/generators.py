@@ -124,6 +124,13 @@ def agents(rng: random.Random, size: Size) -> Iterator[Planned]:
     return _sessions(rng, size, dict(openings), (4, 20), (0.03, 0.3))
 
 
+def long_agents(rng: random.Random, size: Size) -> Iterator[Planned]:
+    """Coding agents behind one large opening: 25,000 to 115,000 tokens at the default size."""
+    opening = (_part(rng, "tools", size.prompt(1)), _part(rng, "system", size.prompt(2.1)))
+    answers = replace(size, output_tokens=2 * size.output_tokens)
+    return _sessions(rng, answers, {"": opening}, (30, 60), (0.02, 0.29))
+
+
 def tenants(rng: random.Random, size: Size) -> Iterator[Planned]:
     """Chats of six tenants who all send the same system prompt, each under its own salt."""
     opening = (_part(rng, "system", size.prompt(0.5)),)
@@ -161,6 +168,7 @@ WORKLOADS: dict[str, Callable[[random.Random, Size], Iterator[Planned]]] = {
     "one-document": one_document,
     "unique": unique,
     "tenants": tenants,
+    "long-agents": long_agents,
 }
 
 
