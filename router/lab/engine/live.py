@@ -61,6 +61,9 @@ class LiveEngine:
                 request.owner.first_token_at = time.monotonic()
                 counters["prompt_tokens_total"] += request.prompt_tokens
             counters["generation_tokens_total"] += len(engine.decoding)
+            gaps = len(engine.decoding) - len(step.prefilled)
+            counters["inter_token_latency_seconds_count"] += max(0, gaps)
+            counters["inter_token_latency_seconds_sum"] += max(0, gaps) * step.seconds
             for request in engine.decoding:
                 request.owner.tokens += 1
                 request.owner.moved.set()

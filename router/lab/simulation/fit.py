@@ -1,10 +1,11 @@
 """Engine constants from a bench run."""
 
-from statistics import fmean, linear_regression, median
+from statistics import fmean
 
 from router.config.base import ConfigError
 from router.lab.bench.run_file import Run
 from router.lab.engine.scheduler import EngineSpec
+from router.routing.regression import lower_line
 
 _MIN_REQUESTS = 20
 _MIN_SPREAD_TOKENS = 200
@@ -21,7 +22,7 @@ def fit_engine(run: Run) -> EngineSpec:
     points = [((r.prompt_tokens or 0) - (r.cached_tokens or 0), r.first_token_s or 0) for r in good]
     if max(points)[0] - min(points)[0] < _MIN_SPREAD_TOKENS:
         raise ConfigError("--fit needs prompts of different sizes; bench with --workload chat")
-    token_s, base_s = _unqueued_line(points)
+    token_s, base_s = lower_line(points, rounds=8)  # through the requests that waited least
     gaps = [
         ((r.total_s or 0) - (r.first_token_s or 0)) / ((r.output_tokens or 0) - 1)
         for r in good
@@ -43,15 +44,3 @@ def fit_engine(run: Run) -> EngineSpec:
         overhead_s=max(0.0, base_s - step_s),
         caching=manifest.prefix_caching is not False,
     )
-
-
-def _unqueued_line(points: list[tuple[int, float]]) -> tuple[float, float]:
-    """First-token time against uncached tokens, through the half that waited least."""
-    kept = points
-    for _ in range(8):
-        slope, intercept = linear_regression(*zip(*kept, strict=True))
-        waits = [seconds - slope * tokens - intercept for tokens, seconds in points]
-        usual = median(waits)
-        lower = [point for point, wait in zip(points, waits, strict=True) if wait <= usual]
-        kept = lower if len({tokens for tokens, _ in lower}) > 1 else kept
-    return slope, intercept

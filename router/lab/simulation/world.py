@@ -135,6 +135,7 @@ class _Gpu:
         self._step: Step | None = None
         self._began_at = 0.0
         self._prefill_tokens = self._prefill_seconds = self._prefills = 0.0
+        self._gaps = self._gaps_s = 0.0  # between tokens
 
     def add(self, request: Request) -> None:
         self.engine.add(request)
@@ -148,7 +149,14 @@ class _Gpu:
 
     def report(self) -> EngineReport:
         counters = self._prefill_tokens, self._prefill_seconds, self._prefills
-        return EngineReport(self.engine.running, len(self.engine.waiting), *counters)
+        report = EngineReport(self.engine.running, len(self.engine.waiting), *counters)
+        # The steps that have passed of a merged one count too.
+        step = self._step
+        passed = (self._world.now - self._began_at) // step.seconds if step else 0
+        gaps = passed * len(self.engine.decoding)
+        report.token_gaps = self._gaps + gaps
+        report.token_gaps_s = self._gaps_s + (gaps * step.seconds if step else 0)
+        return report
 
     def _begin(self) -> None:
         self._step = step = self.engine.begin_step()
@@ -169,6 +177,8 @@ class _Gpu:
             self._prefill_tokens += request.prompt_tokens - request.cached
             self._prefill_seconds += now - outcome.admitted_at
             self._prefills += 1
+        gaps = step.repeats * (len(self.engine.decoding) - len(step.prefilled))
+        self._gaps, self._gaps_s = self._gaps + gaps, self._gaps_s + gaps * step.seconds
         for request in self.engine.end_step(step.repeats):
             request.owner.total_s = now - request.owner.at
             request.owner.lease.close(output_tokens=request.output_tokens, now=now)
