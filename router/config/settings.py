@@ -79,8 +79,8 @@ class KubernetesSettings(Section):
 
 class RoutingSettings(Section):
     miss_cost: NonNegativeFloat = Tuning.miss_cost
-    in_flight_cost: NonNegativeFloat = Tuning.in_flight_cost
-    stall_cost: NonNegativeFloat = Tuning.stall_cost
+    in_flight_cost: NonNegativeFloat | None = Tuning.in_flight_cost
+    stall_cost: NonNegativeFloat | None = Tuning.stall_cost
     churn_cost: NonNegativeFloat = Tuning.churn_cost
     hash_window_tokens: PositiveInt = Tuning.hash_window_tokens
     hash_load_factor: Annotated[float, Field(ge=1)] = Tuning.hash_load_factor

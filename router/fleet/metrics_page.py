@@ -13,6 +13,7 @@ _SERIES = re.compile(
     r"\n(?:vllm:(num_requests_(?:running|waiting|waiting_by_reason)|kv_cache_usage_perc|engine_sleep_state"
     r"|cache_config_info|num_preemptions_total|prefix_cache_(?:hits|queries)_total"
     r"|(?:prompt|generation)_tokens_total|request_success_total"
+    r"|inter_token_latency_seconds_(?:sum|count)"
     r"|request_(?:(?:prefill|queue|decode)_time_seconds|prefill_kv_computed_tokens)_(?:sum|count))"
     r"|(process_start_time_seconds))(?:\{([^\n]*)\})? +(\S+)"
 )
@@ -36,6 +37,8 @@ class EnginePage:
             prefill_tokens=self.values["request_prefill_kv_computed_tokens_sum"],
             prefill_seconds=self.values["request_prefill_time_seconds_sum"],
             deferred=self.values.get("deferred"),
+            token_gaps=self.values["inter_token_latency_seconds_count"],
+            token_gaps_s=self.values["inter_token_latency_seconds_sum"],
             prefills=self.values["request_prefill_time_seconds_count"],
         )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from router.routing.churn import Churn, weigh
+from router.routing.prices import LEAST_PRICE, StepTimes
 from router.routing.replica import UNKNOWN_SENDER, Load, Replica
 
 _SAMPLE_TOKENS = 4096  # fewer would measure the length of a step, not the speed of prefill
@@ -24,6 +25,8 @@ class EngineReport:
     prefill_seconds: float = 0
     prefills: float = 0
     deferred: float | None = None  # of those waiting, not for capacity; None if it does not say
+    token_gaps: float = 0  # counters of the times between output tokens
+    token_gaps_s: float = 0
 
 
 class EngineStats:
@@ -31,6 +34,7 @@ class EngineStats:
         self.replica = replica
         self.joined_at: float | None = None  # set if it joined a fleet that was already serving
         self.churn = Churn(replica)
+        self.steps = StepTimes()
         self._sampled = EngineReport()
         self._rates: deque[float] = deque(maxlen=_SAMPLES)
         self._unbooked = 0
@@ -65,6 +69,7 @@ class EngineStats:
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)
         replica.set_other(UNKNOWN_SENDER, load)
         self._learn_rate(report)
+        self.steps.observe(report.token_gaps_s, report.token_gaps, replica.tokens, replica.requests)
         self.churn.count(report.prefill_tokens)
 
     def forget_report(self) -> None:
@@ -90,10 +95,11 @@ def set_effective_weights(engines: list[EngineStats], now: float, ramp_s: float)
     """Weighs replicas of one model by speed and churn, and a newcomer by its time in service."""
     rates = [engine.replica.prefill_rate for engine in engines if engine.is_measured]
     usual = median(rates) if rates else 0
+    price = median([e.steps.price for e in engines if e.steps.price] or [LEAST_PRICE])
     settled = []
     for engine in engines:
         replica = engine.replica
-        weight = replica.weight
+        replica.load_price, weight = price, replica.weight
         if engine.is_measured and weight == 1:
             speed = replica.prefill_rate / usual
             if not 1 / _SAME_SPEED < speed < _SAME_SPEED:

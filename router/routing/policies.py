@@ -34,8 +34,9 @@ class Tuning:
     """Costs are in tokens of prefill. docs/benchmarks.md says where the defaults were measured."""
 
     miss_cost: float = 8.0  # a recomputed token also delays others and evicts their blocks
-    in_flight_cost: float = 0.15  # per token of a request that is still running
-    stall_cost: float = 0.15  # per new token, for each running request that its prefill holds up
+    # These two are learnt from the engines unless they are set.
+    in_flight_cost: float | None = None  # per token of a request that is still running
+    stall_cost: float | None = None  # per new token, for each request that its prefill holds up
     churn_cost: float = 0.4  # per token of a replica's churn
     hash_window_tokens: int = 512
     hash_load_factor: float = 1.25
@@ -75,7 +76,7 @@ class LeastLoad:
         return Choice(self.cheapest(candidates, self.loads(candidates)), "least_load")
 
     def loads(self, candidates: Sequence[Replica], per_request: float = 0) -> list[float]:
-        per_token = self._tuning.in_flight_cost
+        per_token = _price(self._tuning.in_flight_cost, candidates)
         loads = [
             (r.prefill + per_token * r.tokens + per_request * r.requests) / r.effective_weight
             for r in candidates
@@ -155,7 +156,7 @@ class Warm:
         depths = [held.get(replica, 0) for replica in candidates]
         deepest, miss_cost = max(depths), self._tuning.miss_cost
         new_tokens = max(0, prompt.tokens - max(deepest, popular))
-        per_request = self._tuning.stall_cost * new_tokens
+        per_request = _price(self._tuning.stall_cost, candidates) * new_tokens
         loads = self._least_load.loads(candidates, per_request)
         self._add_churn(loads, candidates, _MOST_CHURN * (prompt.tokens + new_tokens))
         if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
@@ -194,6 +195,10 @@ class Warm:
         if loads[candidates.index(home)] <= min(loads) + slack:
             return Choice(home, "ring")
         return Choice(self._least_load.cheapest(candidates, loads), "least_load")
+
+
+def _price(setting: float | None, candidates: Sequence[Replica]) -> float:
+    return candidates[0].load_price if setting is None else setting
 
 
 def make_policy(name: PolicyName, tuning: Tuning, ring: Ring, stride: int) -> Policy:

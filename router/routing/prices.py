@@ -4,6 +4,8 @@ A step takes a fixed time, plus a time for each token of context that it reads. 
 short, one more request hardly shows, and it pays to put up with load for the sake of a cache hit.
 Where they are long, a few requests double the step, and load has to be kept even. The price is the
 share by which a typical request lengthens a step that would otherwise be empty.
+
+On a quiet engine the fit runs high, as the few requests in flight have only just been prefilled.
 """
 
 from collections import deque

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from router.routing.prices import LEAST_PRICE
 from router.routing.slots import Slots
 
 DEFAULT_CACHE_TOKENS = 262_144  # for a replica that does not report its cache size
@@ -33,6 +34,7 @@ class Replica:
         "has_adapters",
         "incarnation",
         "is_deferring",
+        "load_price",
         "name",
         "prefill",
         "prefill_rate",
@@ -61,6 +63,7 @@ class Replica:
         # These are learnt from its engine's reports.
         self.effective_weight = weight  # corrected for measured speed and a gradual start
         self.prefill_rate = DEFAULT_PREFILL_TOKENS_PER_S
+        self.load_price = LEAST_PRICE  # the same for all replicas of a model
         self.churn = 0.0  # tokens that its cache has lately taken in, over or under its part
         self.is_deferring = False  # some requests wait in the engine, and none for capacity
         self.slots = Slots()
