@@ -37,6 +37,7 @@ _SHORT = 1 / 64  # of a cache. Shorter prompts are neither followed nor held.
 _CONTENDED_LOSS = 0.15  # of the engines' time
 _OVERFLOW = 0.1  # of a cache, past its room's fill, at which places are taken away
 _GROWN = 0.7  # of a typical history. A shorter one is counted as that, since it will grow.
+_CHEAP_TO_MOVE = 0.25  # of a typical history
 _CONSIDERED_ROOMS = 4
 _SHARES_S = 1.0
 # In the time that it takes to compute a whole cache:
@@ -87,7 +88,9 @@ class Hold:
         elif not self._is_contended(room, candidates, now):
             if conversation.placed_at is None:
                 conversation.placed_at = now
-            bookings.book(conversation, room)
+                self._steer(turn, self._better_room(turn, room), "admitted")
+            if not job.preferred:
+                bookings.book(conversation, room)
         elif not self._keeps_place(conversation, room, now):
             longest_s = min(longest_s, (conversation.gave_up_after_s or math.inf) / 2)
             # Turns that were held together would otherwise all come due together.
@@ -230,6 +233,20 @@ class Hold:
             if not rivals or taken <= room.fill * room.replica.cache_tokens:
                 return room
         return None
+
+    def _better_room(self, turn: Turn, room: Room) -> Room | None:
+        """A history that is still short is cheap to move to where it will have more space to grow."""
+        conversation, typical = turn.conversation, room.typical_tokens
+        if conversation.own_tokens >= _CHEAP_TO_MOVE * typical:
+            return None
+
+        def space(room: Room) -> float:
+            placed = (c for c in room.booked if c.placed_at is not None)
+            return room.free_tokens - sum(max(0, typical - c.own_tokens) for c in placed)
+
+        best = max(self._likely_rooms(conversation, turn.job.constraint), key=space)
+        is_cheap = best.needed_by(conversation) < _CHEAP_TO_MOVE * typical
+        return best if is_cheap and space(best) > space(room) + typical / 2 else None
 
     def _room_when_due(self, turn: Turn, now: float) -> Room | None:
         """The emptiest room. It gets a place there if it outranks one that has a place."""
