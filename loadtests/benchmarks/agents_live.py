@@ -98,7 +98,7 @@ async def play(kind: str, urls: list[str], loop: ClosedLoop) -> list[object]:
     def with_ids(step: Step) -> client.ScheduledRequest:
         request = plain(step)
         context = {"program_id": step.request.user, "expected_resume": not step.is_last}
-        extra = {"vllm_xargs": {"agentic_context": context}}
+        extra = {"vllm_xargs": {"agentic_context": json.dumps(context)}}  # vLLM refuses an object
         return replace(request, body=lambda: request.body() | extra)
 
     async with client.session() as http:
