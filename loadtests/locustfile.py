@@ -147,6 +147,10 @@ class Tenants(WorkloadUser):
     workload = "tenants"
 
 
+class LongAgents(WorkloadUser):
+    workload = "long-agents"
+
+
 class Trace(WorkloadUser):
     """Plays a trace in order, at the users' engine. `warmroute bench --trace` keeps its timing."""
 

@@ -1,5 +1,7 @@
 """Simulated agents in a closed loop, as their histories overflow the caches."""
 
+import sys
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
@@ -21,7 +23,7 @@ from router.routing.patience import LONGEST_S, STREAM_S
 TINY = ["--replicas 1 --seeds 1 --seconds 60 --times 1 --times 2 --rule product --jobs 1"]
 
 FIT = 10  # agents for each replica. With more, and no hold, turns a second fall.
-TIMES = (0.5, 0.8, 1, 1.5, 2, 4)
+TIMES = (0.6, 1, 1.5, 2, 4)
 LONG, SHORT, OFF, PEER = (
     f"Holds up to {LONGEST_S:g} s",
     f"Holds up to {STREAM_S:g} s",
@@ -97,32 +99,36 @@ def main(
     ] = None,
     rule: Annotated[list[str] | None, typer.Option(help="Only this peer rule.")] = None,
     picture: Annotated[Path | None, typer.Option(help="Where to save the plot.")] = None,
+    brief: Annotated[bool, typer.Option(help="Compare only at once and twice the fit.")] = False,
     jobs: int = 2,
 ) -> None:
     loads, rules = times or TIMES, rule or list(PEER_RULES)
     found: dict[tuple[str, float], Answers] = {}
     with ProcessPoolExecutor(jobs) as pool:
-        for name, load in product((*_HOLDS_S, *rules), loads):
-            # The limit changes nothing in a run that held no turn.
-            if (
-                name != LONG
-                and name in _HOLDS_S
-                and not any(a["longest_hold_s"] for a in found[LONG, load])
-            ):
-                found[name, load] = found[LONG, load]
+        for load, name in product(loads, (*_HOLDS_S, *rules)):
+            if brief and (name == OFF or (name != LONG and load not in (1, 2))):
                 continue
-            cells = [Cell(name, load, seed, replicas, seconds) for seed in range(1, seeds + 1)]
-            found[name, load] = list(pool.map(run, cells))
-    best = {load: max(rules, key=lambda name: rate(found[name, load])) for load in loads}
-    lines = {name: [found[name, load] for load in loads] for name in _HOLDS_S}
-    lines[PEER] = [found[best[load], load] for load in loads]
+            # The limit changes nothing in a run that held no turn.
+            if name in (SHORT, OFF) and not any(a["longest_hold_s"] for a in found[LONG, load]):
+                found[name, load] = found[LONG, load]
+            else:
+                cells = [Cell(name, load, seed, replicas, seconds) for seed in range(1, seeds + 1)]
+                found[name, load] = list(pool.map(run, cells))
+            print(f"{name}, {load:g} times: {rate(found[name, load]):.2f}", file=sys.stderr)
     peak = max(map(rate, found.values()))
+    rows, lines = [], defaultdict[str, list[Answers]](list)
+    for load in loads:
+        best = max(rules, key=lambda name: rate(found[name, load]) if (name, load) in found else 0)
+        for name in (*_HOLDS_S, best):
+            if answers := found.get((name, load)):
+                rows.append(row(name, answers, peak))
+                lines[name if name in _HOLDS_S else PEER].append(answers)
     print_table(
         [
             *("", "Agents", "Turns a second", "Of the peak", "Token reuse", "First token p50, s"),
             *("p90", "p99", "Longest hold, s", "Task p50, s", "p99", "Refused"),
         ],
-        [row(name, found[name, load], peak) for load in loads for name in (*_HOLDS_S, best[load])],
+        rows,
     )
     if picture:
         plot(lines, replicas, picture)

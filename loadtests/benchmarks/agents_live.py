@@ -34,7 +34,9 @@ REPLICAS = 2
 ENGINE = EngineSpec(
     24_576, STRIDE, 0.01, 5000, kv_read_s_per_token=0, batch_tokens=2048, overhead_s=0.03
 )
-TASK = coding_task(Size(0, prompt_tokens=1200, output_tokens=6), turns=(14, 26))  # within the model's 8,192 tokens
+TASK = coding_task(
+    Size(0, prompt_tokens=1200, output_tokens=6), turns=(14, 26)
+)  # within the model's 8,192 tokens
 THINK_S = 1.0
 FIT = 16
 

@@ -1,5 +1,6 @@
 """Simulated capacity of `warm` against the best peer rule, least load and a pooled cache."""
 
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import groupby, product
@@ -10,8 +11,8 @@ import typer
 from matplotlib.figure import Figure
 
 from router.lab.display import print_table, progress
-from router.lab.engine.scheduler import EngineSpec
-from router.lab.simulation.arrivals import arrivals_of
+from router.lab.engine.scheduler import DEFAULT_ENGINE
+from router.lab.simulation.arrivals import Arrival, arrivals_of
 from router.lab.simulation.baselines import PEER_RULES, POOLED
 from router.lab.simulation.capacity import (
     RESOLUTION,
@@ -26,8 +27,13 @@ from router.lab.simulation.world import Setup, World
 from router.lab.statistics import geometric_mean
 from router.lab.workloads.generators import WORKLOADS, Size, plan
 from router.lab.workloads.trace import read_trace
+from router.routing.policies import Tuning
+from router.routing.prices import LEAST_PRICE
 
-TINY = ["--only unique --seeds 1 --jobs 1 --replicas 2 --requests 100"]
+TINY = [
+    "--only unique --seeds 1 --jobs 1 --replicas 2 --requests 100",
+    "--quick --only unique --seeds 1 --jobs 1 --replicas 2 --requests 100",
+]
 
 FLEETS = ((8, 230_400), (8, 460_800), (32, 230_400), (32, 460_800))
 
@@ -52,16 +58,38 @@ class Ratios(NamedTuple):
 _guesses: dict[str, float] = {}  # a workload's last rate for each replica, to start a search near
 
 
-def compare(cell: Cell) -> Ratios:
-    fleet_tokens, slo = cell.replicas * cell.cache_tokens, Slo()
+def prepare(cell: Cell) -> tuple[Setup, list[Arrival]]:
+    fleet_tokens = cell.replicas * cell.cache_tokens
     if cell.workload in WORKLOADS:
         size = Size(fleet_tokens, working_set=cell.working_set)
         planned = plan(cell.workload, size, cell.requests or size.steady_requests, 1, cell.seed)
     else:
         planned = read_trace(Path(cell.workload))[: cell.requests or 4000]
-    arrivals = arrivals_of(planned, 512)
-    engine = EngineSpec(cache_tokens=cell.cache_tokens, block_tokens=512)
-    warm = Setup(replicas=cell.replicas, engine=engine, seed=cell.seed)
+    engine = replace(DEFAULT_ENGINE, cache_tokens=cell.cache_tokens, block_tokens=512)
+    return Setup(replicas=cell.replicas, engine=engine, seed=cell.seed), arrivals_of(planned, 512)
+
+
+def check(cell: Cell) -> list[object]:
+    """The capacity of `warm`, and whether anything else carries more. It takes one search."""
+    (warm, arrivals), slo = prepare(cell), Slo()
+    guess = _guesses.get(cell.workload, 3) * cell.replicas
+    ours = capacity(warm, arrivals, slo, guess, 1.1)
+    _guesses[cell.workload] = ours / cell.replicas
+    rivals = {rule: replace(warm, policy=rule) for rule in PEER_RULES}
+    fixed = Tuning(in_flight_cost=LEAST_PRICE, stall_cost=LEAST_PRICE)
+    rivals["fixed prices, no hold"] = replace(warm, tuning=fixed, longest_hold_s=0)
+    ahead = [
+        f"{name} {capacity(setup, arrivals, slo, ours * RESOLUTION**2, RESOLUTION) / ours:.2f}"
+        for name, setup in rivals.items()
+        if carries(setup, arrivals, ours * RESOLUTION, slo)
+    ]
+    figures = [Path(cell.workload).stem, cell.replicas, cell.cache_tokens, f"{ours:.1f}"]
+    print(*figures, *ahead, file=sys.stderr)
+    return [*figures, ", ".join(ahead) or "none"]
+
+
+def compare(cell: Cell) -> Ratios:
+    (warm, arrivals), slo = prepare(cell), Slo()
     guess = _guesses.get(cell.workload, 3) * cell.replicas
     pooled = capacity(replace(warm, policy=POOLED), arrivals, slo, guess, RESOLUTION**2)
     _guesses[cell.workload] = pooled / cell.replicas
@@ -119,14 +147,26 @@ def main(
     jobs: int = 2,
     replicas: Annotated[int | None, typer.Option(help="One fleet of this size.")] = None,
     requests: Annotated[int | None, typer.Option(help="Default: enough to fill caches.")] = None,
+    quick: Annotated[bool, typer.Option(help="Only say what carries more than warm.")] = False,
 ) -> None:
     workloads = [*(only or WORKLOADS), *map(str, trace or ())]
-    fleets = [(replicas, FLEETS[0][1])] if replicas else FLEETS
+    fleets = [(replicas, FLEETS[0][1])] if replicas else FLEETS[1:3] if quick else FLEETS
     runs = enumerate(fleet for fleet in fleets for _ in range(seeds))
     cells = [
         Cell(name, *fleet, seed, working_set, requests)
         for name, (seed, fleet) in product(workloads, runs)
     ]
+    if quick:
+        with ProcessPoolExecutor(jobs) as pool:
+            headings = [
+                "",
+                "Replicas",
+                "Cache",
+                "Capacity, per s",
+                "Ahead of warm, and by what ratio",
+            ]
+            print_table(headings, pool.map(check, cells))
+        return
     found = []
     with ProcessPoolExecutor(jobs) as pool, progress("simulating", len(cells)) as advance:
         for ratios in pool.map(compare, cells):

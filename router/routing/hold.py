@@ -40,6 +40,7 @@ _GROWN = 0.7  # of a typical history. A shorter one is counted as that, since it
 _CHEAP_TO_MOVE = 0.25  # of a typical history
 _CONSIDERED_ROOMS = 4
 _SHARES_S = 1.0
+_ANSWERS_PER_TICK = 64  # more could stall a router with hundreds of replicas
 # In the time that it takes to compute a whole cache:
 _CONTENDED_FOR = 4  # after a turn was last held
 _PLACE_KEPT_FOR = 40
@@ -127,26 +128,33 @@ class Hold:
         """Lets held turns go on: those that there is space for, and those that are due."""
         self.bookings.advance(now)
         self._measure_shares(now)
-        blocked: set[tuple[Constraint, int, int]] = set()
-        ranks = {conversation: self._rank(conversation) for conversation in self.held}
-        for conversation in sorted(ranks, key=ranks.__getitem__):
+        # Nobody overtakes, or a long history would never find enough space.
+        blocked: set[Constraint] = set()
+        full: set[tuple[Replica, ...]] = set()  # adapters that share replicas share one search
+        answers = 0
+        for conversation in sorted(self.held, key=self._rank):
             turn = self.held[conversation]
-            constraint = turn.job.constraint if turn else Constraint(conversation.model)
-            # Nobody overtakes, or a long history would never find enough space.
-            lane = (constraint, *ranks[conversation][:2])
             if not turn and not self.bookings.is_latest(conversation, conversation.turns):
                 del self.held[conversation]
-            elif lane not in blocked and (room := self._room_with_space(conversation, constraint)):
-                # A peer comes to the same choice for its own turn, and reports it a moment later.
-                self._give_place(conversation, room, now)
-                self._resume(conversation, room, "admitted")
-            else:
-                blocked.add(lane)
-                last = self.bookings.room_of(conversation)
-                if last and now >= last.contended_until - last.refill_s:
-                    self._mark_contended((last.replica, *self._candidates(constraint)), now)
-                if turn and now >= turn.due_at:
-                    self._resume(conversation, self._room_when_due(turn, now), "overdue")
+                continue
+            constraint = turn.job.constraint if turn else Constraint(conversation.model)
+            if constraint not in blocked:
+                replicas = tuple(self._candidates(constraint))
+                room = None if replicas in full else self._room_with_space(conversation, constraint)
+                if room:
+                    # A peer comes to the same choice for its own turn, and reports it soon after.
+                    self._give_place(conversation, room, now)
+                    self._resume(conversation, room, "admitted")
+                else:
+                    blocked.add(constraint)
+                    if replicas not in full:
+                        full.add(replicas)
+                        self._mark_contended(replicas, now)
+            if turn and turn.is_held and now >= turn.due_at:
+                self._resume(conversation, self._room_when_due(turn, now), "overdue")
+            answers += conversation not in self.held
+            if answers == _ANSWERS_PER_TICK:
+                break
 
     def release_all(self) -> None:
         for conversation in list(self.held):
