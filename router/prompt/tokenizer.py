@@ -72,8 +72,8 @@ class ResumingTokenizer:
         least = 4 * _LONGEST_UNIGRAM_CHARS if self._is_unigram else _MIN_CONTEXT_BYTES
         self._context_bytes = max([least, *added])
         # The other models judge a word as a whole, so they are cut only where one surely ends.
-        splits_words = self._is_unigram or isinstance(definition.model, tokenizers.models.BPE)
-        self._cut_patterns = (_WORD_END, _INSIDE_WORD) if splits_words else (_BERT_WORD_END,)
+        self._splits_words = self._is_unigram or isinstance(definition.model, tokenizers.models.BPE)
+        self._cut_patterns = (_WORD_END, _INSIDE_WORD) if self._splits_words else (_BERT_WORD_END,)
         # The keys cover the root too, so one salt's speed says nothing of another's prompts.
         self._blocks: OrderedDict[int, _Cut | None] = OrderedDict()
 
@@ -136,7 +136,7 @@ class ResumingTokenizer:
             if found := self._find_cut(text, end, cut.offset, tick):
                 offset, context = found
                 packed = self._after(cut, text, offset, tick)
-                if packed.endswith(context[-TOKEN_BYTES:]):
+                if not self._splits_words or packed.endswith(context[-TOKEN_BYTES:]):
                     extended = extend(cut.last, cut.rest + packed)
                     cut = _Cut(offset, context, cut.chain_before + len(cut.run), *extended)
                     blocks[keys[offset // BLOCK_BYTES]] = cut
@@ -182,7 +182,7 @@ class ResumingTokenizer:
     def _candidates(self, text: bytes, end: int) -> Iterator[int]:
         """Offsets to try for a cut. Each leaves room for a context before `end`."""
         stop = max(0, end - self._context_bytes)
-        start = max(end - BLOCK_BYTES, stop - _CUT_SEARCH_BYTES)
+        start = max(end - BLOCK_BYTES, stop - _CUT_SEARCH_BYTES if self._splits_words else 0)
         while start < stop and text[start] & 0xC0 == 0x80:  # inside a character
             start += 1
         nearby = text[start:stop].decode(errors="ignore")
