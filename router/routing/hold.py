@@ -35,6 +35,7 @@ TICK_S = 0.25  # how often `release` should be called while turns are held
 
 _SHORT = 1 / 64  # of a cache. Shorter prompts are neither followed nor held.
 _CONTENDED_LOSS = 0.15  # of the engines' time
+_MOVE_LOSS = 0.05  # of one engine's time
 _OVERFLOW = 0.1  # of a cache, past its room's fill, at which places are taken away
 _GROWN = 0.7  # of a typical history. A shorter one is counted as that, since it will grow.
 _CHEAP_TO_MOVE = 0.25  # of a typical history
@@ -90,6 +91,9 @@ class Hold:
             if conversation.placed_at is None:
                 conversation.placed_at = now
                 self._steer(turn, self._better_room(turn, room), "admitted")
+            elif room.lost_share(now) > _MOVE_LOSS and self._is_surplus(conversation, room):
+                # This room alone has overflowed, so its youngest move out if they can.
+                self._steer(turn, self._room_with_space(conversation, job.constraint), "admitted")
             if not job.preferred:
                 bookings.book(conversation, room)
         elif not self._keeps_place(conversation, room, now):
