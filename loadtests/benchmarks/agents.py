@@ -109,7 +109,7 @@ def main(
             if brief and (name == OFF or (name != LONG and load not in (1, 2))):
                 continue
             # The limit changes nothing in a run that held no turn.
-            if name in (SHORT, OFF) and not any(a["longest_hold_s"] for a in found[LONG, load]):
+            if name == SHORT and not any(a["longest_hold_s"] for a in found[LONG, load]):
                 found[name, load] = found[LONG, load]
             else:
                 cells = [Cell(name, load, seed, replicas, seconds) for seed in range(1, seeds + 1)]

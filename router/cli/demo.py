@@ -8,9 +8,9 @@ from typer import Option
 
 def demo(
     keep: Annotated[bool, Option(help="Leave the router up, and print a curl line.")] = False,
-    seconds: Annotated[float, Option(min=1, help="Of traffic for each policy.")] = 12,
+    seconds: Annotated[float, Option(min=1, help="Of chat for each policy.")] = 12,
 ) -> None:
-    """Compare round robin with `warm` on simulated replicas. Needs no GPU and no Redis."""
+    """Show cache-aware routing and the agents' hold on simulated replicas. Needs no GPU."""
     from router.lab.tools.demo import run_demo
 
     raise typer.Exit(run_demo(seconds, keep))

@@ -122,3 +122,15 @@ async def test_a_session_id_links_requests_within_a_tenant(stack, headers, field
 @pytest.mark.parametrize("text", ["NOT_GIVEN", "", "nan", "inf", "-1", "0"])
 def test_a_timeout_that_is_no_limit_is_no_evidence(text):
     assert holding.client_timeout_s({"x-stainless-read-timeout": text}) is None
+
+
+@pytest.mark.virtual_time
+async def test_a_stream_that_is_held_for_a_minute_is_kept_open_with_comments(stack):
+    (router,) = await routers_for(stack, health={"interval_s": 30})
+    router.app.placer.replicas[next(iter(router.app.placer.replicas))].prefill_rate = 0.5
+    agent, turn, sent = await crowd([router])
+    assert (await sent).reason == "overdue"
+    body = request_for(CHAT, agent, turn + 1) | {"stream": True}
+    reply = await router.post(body, headers={"x-stainless-read-timeout": "150"})
+    before, _, answer = reply.body.partition(b"data:")
+    assert 3 <= before.count(b":") <= 75 // 15 and answer.endswith(b"[DONE]\n\n")

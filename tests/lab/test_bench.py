@@ -1,5 +1,6 @@
 import asyncio
 import json
+from itertools import pairwise
 
 import msgspec
 import pytest
@@ -153,3 +154,19 @@ def test_the_acceptance_rule(times, changes, verdict, reason):
 def test_the_report_is_one_file_in_which_labels_stay_text():
     page = render_report(Comparison([run_of("old", 1), run_of("<script>$x^$", 0.5)], 0.1))
     assert "data:image/svg+xml" in page and "&lt;script&gt;" in page and "<script" not in page
+
+
+async def test_a_closed_loop_waits_for_its_answers_and_is_compared_by_its_turns(stack):
+    replica = await stack.replica()
+    sizes = {"prompt_tokens": 100, "output_tokens": 1, "warm_up": 0, "label": "fast"}
+    run = await run_bench(Options(replica.url, agents=1, seconds=1.5, think_s=0.02, **sizes))
+    assert replica.seen[0][1]["x-stainless-read-timeout"] == "300"
+    assert all(a.at + a.total_s <= b.at for a, b in pairwise(run.results))
+    assert run.agents.turns_per_s == pytest.approx(len(run.results))
+    slow, run = (msgspec.json.decode(msgspec.json.encode(run), type=Run) for _ in range(2))
+    slow.manifest.label, slow.summary.requests_per_s = "slow", run.summary.requests_per_s / 2
+    (judgement,) = Comparison([slow, run], 0.1).judgements
+    assert (judgement.verdict, judgement.reasons[0]) == (
+        "ACCEPTED",
+        "the rate of turns changes by +100%",
+    )

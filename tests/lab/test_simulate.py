@@ -1,5 +1,6 @@
 import gzip
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -22,6 +23,7 @@ from router.lab.simulation.capacity import (
 )
 from router.lab.simulation.fit import fit_engine
 from router.lab.simulation.world import POLICIES, Setup, World
+from router.lab.workloads.agent_tasks import recorded_task
 from router.lab.workloads.generators import WORKLOADS, Part, Planned, Size, plan
 from router.lab.workloads.trace import read_trace
 
@@ -205,3 +207,22 @@ def test_a_sweep_prints_its_best_as_a_config_that_loads(warmroute, tmp_path):
             "simulate", "--config", tmp_path / "c.yaml", "--requests", 300, "--replicas-needed"
         ).stdout
     )
+
+
+def test_the_hold_keeps_the_throughput_of_agents_that_overflow_the_caches(warmroute):
+    run = ("--replicas", 1, "--agents", 22, "--seconds", 600, "--routers", 2)
+    report = warmroute("simulate", *run, "--sweep", "max_hold_s=0,120", "--json")
+    off, on = json.loads(report.stdout)["sweep"]
+    assert on["turns_per_s"] > 1.5 * off["turns_per_s"] and on["refused"] == 0
+    assert off["longest_hold_s"] == 0 < on["longest_hold_s"] <= 120
+
+
+def test_agents_replay_a_traces_conversations_afresh_and_share_only_what_its_users_shared(tmp_path):
+    rows = [row | {"user": user} for user in "ab" for row in ROWS]
+    for row in rows[2:]:
+        row["hash_ids"] = [1, *(10 * key for key in row["hash_ids"][1:])]
+    (tmp_path / "t").write_text("\n".join(map(json.dumps, rows)))
+    task, rng = recorded_task(read_trace(tmp_path / "t")), random.Random(1)
+    replays = [task(rng) for _ in range(6)]
+    assert all(first.parts[:2] == second.parts[:2] for first, second in replays)
+    assert [len({turns[0].parts[n] for turns in replays}) for n in (0, 1)] == [1, 6]

@@ -4,8 +4,10 @@ import json
 import pytest
 
 from router.lab.bench import client
+from router.lab.bench.counters import Counters
 from router.lab.bench.schedule import schedule_of
-from router.lab.workloads.generators import Size, plan
+from router.lab.engine.scheduler import Engine, EngineSpec, Request
+from router.lab.workloads.generators import Part, Planned, Size, plan
 from tests.rig.vllm import MODEL
 
 pytestmark = pytest.mark.vllm
@@ -58,3 +60,27 @@ def test_bench_shows_caching_on_against_off(warmroute, fleet, cacheless, tmp_pat
         and on["summary"]["token_reuse"] > 0.75
     )
     assert "ACCEPTED on" in warmroute("bench", "compare", tmp_path / "off", tmp_path / "on").stdout
+
+
+async def test_the_simulated_engine_preempts_as_vllm_does(fleet):
+    """Six prompts all but fill the cache, and their answers overflow it."""
+    async with client.session() as http:
+        counters = Counters(http, fleet[:1])
+        await counters.poll()
+        cache_tokens = counters.pages[fleet[0]].engines[0].cache_tokens
+        parts = [Part("user", n, cache_tokens // 6 - 160) for n in range(6)]
+        prompts = [Planned((part,), 300, at=n / 5) for n, part in enumerate(parts)]
+        async with counters.counting():
+            results = await client.play(http, fleet[:1], schedule_of(prompts, MODEL, "preemption"))
+    engine = Engine(EngineSpec(cache_tokens=cache_tokens, batch_tokens=2048))
+    requests = [
+        Request(range(n << 20, (n << 20) + 500), result.prompt_tokens, 300)
+        for n, result in enumerate(results)
+    ]
+    for request in requests:
+        engine.add(request)
+    while engine.has_work:
+        engine.end_step(engine.begin_step().repeats)
+    assert counters.figures().preemptions == engine.preemptions == requests[-1].preemptions > 0
+    ended_at = [result.at + result.total_s for result in results]
+    assert max(ended_at) == ended_at[-1] > ended_at[-2] + 0.5
