@@ -15,7 +15,9 @@ from router.routing.replica import Replica
 def learnt(workload, requests, rate, **engine):
     setup = Setup(replicas=3)
     world = World(replace(setup, engine=replace(setup.engine, **engine)))
-    world.run(arrivals_of(plan(workload, Size(3 * 460_800, working_set=0.4), requests, rate, 1), 512))
+    world.run(
+        arrivals_of(plan(workload, Size(3 * 460_800, working_set=0.4), requests, rate, 1), 512)
+    )
     return world.routers[0].replicas[0].load_price
 
 
