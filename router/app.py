@@ -31,6 +31,7 @@ from router.fleet.monitor import Monitor
 from router.fleet.server import Endpoint, Server, endpoint_name
 from router.fleet.tokenizer_loader import TokenizerLoader
 from router.hints.sharing import Sharing
+from router.pacing import Pacer
 from router.prompt.encoder import Encoders
 from router.proxy.connections import IDLE_S, Connections
 from router.proxy.forwarding import Forwarder
@@ -114,6 +115,7 @@ class Router:
             recorder=TraceRecorder(settings.record_trace) if settings.record_trace else None,
         )
         export_gauges(self.metrics, self.decider, self.watches, self.sharing)
+        self._pacer = Pacer()
         self._tasks: set[asyncio.Task[None]] = set()
         self._patient_until = math.inf
         self.fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -150,6 +152,7 @@ class Router:
                     connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S),
                     headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
                     cookie_jar=aiohttp.DummyCookieJar(),
+                    middlewares=[self._paced],
                 )
             )
             stack.push_async_callback(self._stop_background_work)
@@ -198,6 +201,14 @@ class Router:
         if self.sharing:
             await self.sharing.flush()
 
+    async def _paced(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Paces the canary. The monitor paces itself, before its timeouts begin to run."""
+        if request.method == "POST":
+            await self._pacer.turn()
+        return await send(request)
+
     def _awaits_canary(self, server: Server) -> bool:
         return self.tenants.are_configured and server.state == "up" and not server.canary_has_run
 
@@ -222,8 +233,10 @@ class Router:
                 if not server.canary_has_run:
                     server.ask_for_canary()
 
+        pacers = Pacer(per_turn=4), Pacer()
+
         def watch(server: Server) -> None:
-            self._spawn(Monitor(server, fleet, http, settings.health).run())
+            self._spawn(Monitor(server, fleet, http, pacers, settings.health).run())
             canary = Canary(server, http, settings.canary.trust_routes)
             self._spawn(canary.run(is_needed=lambda: self.tenants.are_configured))
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import resource
 import signal
@@ -18,6 +17,7 @@ from router.app import Router
 from router.config.base import ConfigError
 from router.config.loading import load_settings
 from router.config.settings import Settings
+from router.pacing import collect_garbage
 from router.startup import check_settings, load_tenants
 from router.telemetry.logs import configure_logging
 from router.tenancy.reloading import Tenants
@@ -84,12 +84,11 @@ async def _serve(settings: Settings, tenants: Tenants, env: Mapping[str, str]) -
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
     async with router.running():
-        # A full collection stalls every stream, so it skips start-up's objects and comes rarely.
-        gc.freeze()
-        gc.set_threshold(20_000, 10, 100)
+        collecting = asyncio.create_task(collect_garbage())
         await _first_of(asyncio.create_task(signals.get()), router.fault)
         # A second signal skips the drain.
         await _first_of(asyncio.create_task(router.drain()), asyncio.create_task(signals.get()))
+        collecting.cancel()
     return 1 if router.fault.done() else 0
 
 

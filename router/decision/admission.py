@@ -10,7 +10,8 @@ from router.routing.dispatch import Dispatcher
 from router.routing.placement import Lease
 from router.routing.queue import Answer, Job, Refusal
 
-_TICK_S, _LOOKS_PER_TICK = 0.01, 200
+_TICK_S = 0.01
+_QUICK_PASS_S = 0.001  # a pass that takes longer, and finds nothing, is followed by a rest
 _REFUSALS: dict[Refusal, tuple[int, str]] = {
     "queue_full": (429, "Every replica is saturated, and the router's queue is full."),
     "queue_timeout": (503, "Every replica stayed saturated for as long as a request may wait."),
@@ -24,6 +25,7 @@ class Admission:
         self._fleet, self.dispatcher = fleet, dispatcher
         self._wake_up: asyncio.Handle | None = None
         self._is_soon = False
+        self._pass_s = 0.0
         dispatcher.placer.on_room = self.release_soon
         dispatcher.gate.ask_for_report = fleet.ask_for_report
 
@@ -64,7 +66,11 @@ class Admission:
             if self._wake_up:
                 self._wake_up.cancel()
             self._is_soon = True
-            self._wake_up = asyncio.get_running_loop().call_soon(self._release)
+            loop = asyncio.get_running_loop()
+            if self._pass_s < _QUICK_PASS_S:
+                self._wake_up = loop.call_soon(self._release)
+            else:
+                self._wake_up = loop.call_later(self._pass_s, self._release)
 
     async def _wait(self, job: Job) -> Lease:
         """On any exception, the job has left the queue and holds no lease."""
@@ -98,14 +104,14 @@ class Admission:
 
     def _release(self) -> None:
         self._wake_up, self._is_soon = None, False
+        began, waiting = time.monotonic(), len(self.dispatcher.queue)
         try:
-            self.dispatcher.release(time.monotonic())
+            self.dispatcher.release(began)
         finally:
+            self._pass_s = (time.monotonic() - began) * (len(self.dispatcher.queue) == waiting)
             self._keep_ticking()
 
     def _keep_ticking(self) -> None:
         if self.dispatcher.queue and not self._wake_up:
-            # A pass looks at every replica and lane, so a large one comes less often.
-            size = len(self._fleet.server_of) + self.dispatcher.queue.lanes
-            tick_s = _TICK_S * max(1, size / _LOOKS_PER_TICK)
+            tick_s = max(_TICK_S, 10 * self._pass_s)
             self._wake_up = asyncio.get_running_loop().call_later(tick_s, self._release)

@@ -16,6 +16,7 @@ from router.decision.offload import Offload
 from router.decision.parsing import ParsedBody, UnknownModel
 from router.decision.request import Request
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
+from router.pacing import Pacer
 from router.prompt.chain import Prompt
 from router.prompt.fingerprint import Model
 from router.telemetry.reporter import Reporter
@@ -33,6 +34,7 @@ class Decider:
     admission: Admission
     reporter: Reporter
     inquiries: Inquiries = field(default_factory=Inquiries)
+    pacer: Pacer = field(default_factory=lambda: Pacer(per_turn=2))
     holding: Holding | None = None
 
     async def decide(self, request: Request) -> Decision:
@@ -42,6 +44,8 @@ class Decider:
         try:
             if request.has_body:
                 await request.read_body(decision.body)
+            if self.pacer.is_busy:
+                await self.pacer.turn()
             began = time.monotonic()
             decision.parsed = await self._parse(decision)  # resolves the model, seals, fingerprints
             decision.job = eligibility.job_for(self.fleet, decision)
@@ -90,7 +94,12 @@ class Decider:
 
     async def _parse_among(self, models: Mapping[str, Model], decision: Decision) -> ParsedBody:
         body, context = decision.body, (decision.request.route, decision.caller, models)
-        if parsed := self.offload.inline(body, context):
+        began = time.monotonic()
+        try:
+            parsed = self.offload.inline(body, context)
+        finally:
+            self.pacer.note_work(time.monotonic() - began)
+        if parsed:
             return parsed
         try:
             return await self.offload.in_helper(body, context)

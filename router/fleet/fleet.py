@@ -23,6 +23,14 @@ _MISSED_FOR_S = 600  # how long a model whose servers have left is 503, not 404
 _TICK_S = 0.25
 
 
+class _Selection:
+    """The replicas for one constraint, or for several that differ only in adapters which the same
+    servers list. Each is found when it is first asked for after a change."""
+
+    best: list[Replica] | None = None
+    awaited: list[Replica] | None = None
+
+
 class Fleet:
     def __init__(self, settings: Settings, placer: Placer, clock: Callable[[], float]) -> None:
         self._settings = settings
@@ -36,12 +44,11 @@ class Fleet:
         self._found: dict[str, list[Endpoint]] = {}
         self._listed: dict[Server, ModelList] = {}  # as the catalog has them
         self._departed: dict[str, float] = {}
-        self._loading_bases: set[str] = (
-            set()
-        )  # models whose servers have loaded adapters while we watched
-        # Both hold until the next change. Adapters that the same servers list share their entries.
-        self._candidates: dict[Constraint, list[Replica]] = {}
-        self._meeting: dict[Hashable, list[Replica]] = {}
+        # Models whose servers have loaded adapters while we watched.
+        self._loading_bases: set[str] = set()
+        # Both hold until a list of models changes.
+        self._selections: dict[Hashable, _Selection] = {}
+        self._selection_of: dict[Constraint, _Selection] = {}
 
     async def run(self) -> None:
         """Ends ejections, and keeps weights in step with measured speeds and gradual starts."""
@@ -74,8 +81,8 @@ class Fleet:
 
     def server_changed(self, server: Server) -> None:
         """Its state has changed, which decides whether it is a candidate."""
-        self._candidates.clear()
-        self._meeting.clear()
+        for selection in self._selections.values():
+            selection.best = selection.awaited = None
         self.placer.on_room()
 
     def server_reshaped(self, server: Server) -> None:
@@ -101,7 +108,7 @@ class Fleet:
         server.note_adapter_tried(is_loaded=True)
         if server.models.base not in self._loading_bases:
             self._loading_bases.add(server.models.base)
-            self.server_changed(server)
+            self._forget_selections()
 
     def ask_for_report(self, replica: Replica) -> None:
         if server := self.server_of.get(replica):
@@ -109,14 +116,17 @@ class Fleet:
 
     def candidates(self, constraint: Constraint) -> list[Replica]:
         """The replicas of the best standing among those that meet the constraint."""
-        found = self._candidates.get(constraint)
-        if found is None:
-            found = self._candidates[constraint] = self._shared(constraint, self._best)
-        return found
+        selection = self._selection_of.get(constraint) or self._select(constraint)
+        if selection.best is None:
+            selection.best = self._meeting(constraint, self._best)
+        return selection.best
 
     def may_return(self, constraint: Constraint) -> bool:
         """Whether a replica that is out of service, or still to be proved, would meet it."""
-        return bool(self._shared(constraint, self._awaited))
+        selection = self._selection_of.get(constraint) or self._select(constraint)
+        if selection.awaited is None:
+            selection.awaited = self._meeting(constraint, self._awaited)
+        return bool(selection.awaited)
 
     def serving(self, model: str) -> list[Server]:
         """The servers that may serve a model, in any state; all servers for the empty name."""
@@ -181,8 +191,11 @@ class Fleet:
         self.server_of = {replica: server for server in listed for replica in server.replicas}
         self.placer.set_members(list(self.server_of))
         self.catalog.set_hidden(any(server.hides_models for server in listed))
-        self._candidates.clear()
-        self._meeting.clear()
+        self._forget_selections()
+
+    def _forget_selections(self) -> None:
+        self._selections.clear()
+        self._selection_of.clear()
 
     def _reweigh(self) -> None:
         by_model: dict[str, list[EngineStats]] = {}
@@ -198,27 +211,33 @@ class Fleet:
         is_adapter = model is not None and model.name != model.base
         return model.base if model and is_adapter and model.base in self._loading_bases else None
 
-    def _shared(
+    def _select(self, constraint: Constraint) -> "_Selection":
+        model = constraint.model
+        key = model and (self.catalog.lists_with(model), self._loading_base(model)), constraint[1:]
+        if key not in self._selections:
+            self._selections[key] = _Selection()
+        self._selection_of[constraint] = self._selections[key]
+        return self._selections[key]
+
+    def _meeting(
         self, constraint: Constraint, select: Callable[[list[Server], str], list[Server]]
     ) -> list[Replica]:
         model, route, rank, holder, context_tokens, salted_since = constraint
         if route in self._settings.canary.trust_routes:
             route, salted_since = "", ()
-        lists = model and (self.catalog.lists_with(model), self._loading_base(model))
-        key = (select, lists, constraint[1:])
-        if key not in self._meeting:
-            replicas = {
-                server: [
-                    r
-                    for r in server.replicas
-                    if rank in (None, r.rank or 0) and holder in ("", r.name)
-                ]
-                for server in self.serving(model)
-                if server.models.fits(context_tokens) and not predates(server.version, salted_since)
-            }
-            servers = select([server for server in replicas if replicas[server]], route)
-            self._meeting[key] = [replica for server in servers for replica in replicas[server]]
-        return self._meeting[key]
+        servers = [
+            server
+            for server in self.serving(model)
+            if server.models.fits(context_tokens) and not predates(server.version, salted_since)
+        ]
+
+        def is_meant(replica: Replica) -> bool:
+            return rank in (None, replica.rank or 0) and holder in ("", replica.name)
+
+        if rank is None and not holder:
+            return [replica for server in select(servers, route) for replica in server.replicas]
+        servers = select([s for s in servers if any(map(is_meant, s.replicas))], route)
+        return [replica for server in servers for replica in server.replicas if is_meant(replica)]
 
     @staticmethod
     def _best(servers: list[Server], route: str) -> list[Server]:

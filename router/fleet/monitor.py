@@ -20,11 +20,13 @@ from router.fleet.metrics_page import parse_metrics
 from router.fleet.model_list import NO_MODELS, list_of, read_model_list
 from router.fleet.server import Server
 from router.fleet.shortage import shortage_in
+from router.pacing import Pacer
 
 log = logging.getLogger(__name__)
 
 _MODELS_EVERY_S = 5.0
 _SCRAPES_PER_S, _LISTS_PER_S = 100, 25  # over the whole fleet; a large one is polled less often
+_SMALL_PAGE_BYTES = 16 << 10
 _MAX_PAGE_BYTES = 16 << 20
 _GIVE_UP_AFTER = 10  # times `timeout_s`
 # A scrape costs vLLM's API server about 10 ms, so those that the queue asks for are rationed.
@@ -41,9 +43,16 @@ class ProbeFailed(Exception):
 
 class Monitor:
     def __init__(
-        self, server: Server, fleet: Fleet, http: aiohttp.ClientSession, settings: HealthSettings
+        self,
+        server: Server,
+        fleet: Fleet,
+        http: aiohttp.ClientSession,
+        pacers: tuple[Pacer, Pacer],
+        settings: HealthSettings,
     ) -> None:
         self._server, self._fleet, self._http, self._settings = server, fleet, http, settings
+        # Probes wait to start, and not to be read, so a busy router does not time its replicas out.
+        self._starts, self._reads = pacers
         self._check_s = 0.0  # how long the last health check took
         self._described_life = -1
         self._version_is_read = False
@@ -74,6 +83,7 @@ class Monitor:
     async def _watch_health(self) -> None:
         server = self._server
         while self._matters():
+            await self._starts.turn()
             try:
                 await self._check()
             except ProbeFailed as failure:
@@ -94,6 +104,7 @@ class Monitor:
                 rationed_until = max(rationed_until, now - _EARLY_BURST / _EARLY_PER_S) + gap_s
                 await asyncio.sleep(max(_EARLY_GAP_S, rationed_until - now))
             if server.health == "up" or server.is_usable:
+                await self._starts.turn()
                 await self._scrape()
             server.metrics_wanted.clear()
 
@@ -218,7 +229,9 @@ class Monitor:
                 page = bytearray()
                 while len(page) < _MAX_PAGE_BYTES and (chunk := await reply.content.readany()):
                     page += chunk
-                return bytes(page)
+            if len(page) > _SMALL_PAGE_BYTES:
+                await self._reads.turn()
+            return bytes(page)
         except TimeoutError:
             raise ProbeFailed(f"{path} did not answer in time", is_conclusive=False) from None
         except aiohttp.ClientConnectorError as error:

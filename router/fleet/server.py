@@ -70,11 +70,13 @@ class Server:
         self.hides_models = False  # /v1/models wants a key that the router lacks
         self.may_load_adapters = True  # on their first use; until it has failed to
         self.page = MetricsPage()
+        self.asleep = False
         self.is_scraped = False  # the page is current, and has an engine's counters
         self.life = 0  # rises whenever another process may have taken its address
         self.verdicts: dict[str, Verdict] = {}  # the canary's, by route, in this life
         self.canary_has_run = False
         self.engines: dict[int | None, EngineStats] = {}  # by the number in its metrics
+        self.replicas: list[Replica] = []
         self.metrics_wanted, self.models_wanted = asyncio.Event(), asyncio.Event()  # ahead of time
         self.canary_wanted = asyncio.Event()
         self._listener = listener
@@ -82,14 +84,6 @@ class Server:
         self._stalled_after_s = settings.stalled_after_s
         self._in_doubt_until: float | None = None
         self._set_engines([0])
-
-    @property
-    def replicas(self) -> list[Replica]:
-        return [engine.replica for engine in self.engines.values()]
-
-    @property
-    def asleep(self) -> bool:
-        return any(engine.asleep for engine in self.page.engines.values())
 
     @property
     def state(self) -> str:
@@ -183,6 +177,7 @@ class Server:
         """`booked` is each engine's booked requests when the page was asked for."""
         shape = self._shape()
         before, self.page = self.page, page
+        self.asleep = any(engine.asleep for engine in page.engines.values())
         self.is_scraped = any("generation_tokens_total" in e.values for e in page.engines.values())
         if has_restarted(before, page):
             log.warning("replica %s has restarted; its cache is taken as empty", self.name)
@@ -269,6 +264,7 @@ class Server:
         """A lone engine is addressed without the rank header, whatever its number."""
         wanted: list[int | None] = [None] if len(numbers) < 2 else list(numbers)
         self.engines = {n: self.engines.get(n) or self._new_engine(n) for n in wanted}
+        self.replicas = [engine.replica for engine in self.engines.values()]
         # The header counts from this server's first engine. Under hybrid load balancing, the
         # metrics count from the first engine of all the servers.
         for rank, (number, engine) in enumerate(self.engines.items()):

@@ -34,7 +34,7 @@ class Watchdog:
         self._stalled_after_s = settings.health.stalled_after_s
         self._fleet, self._retries = fleet, retries
         self._attempts, self._connections = attempts, connections
-        self._has_better: dict[Server, bool] = {}  # for one sweep
+        self._working: dict[str, set[Server]] = {}  # by model, for one sweep
 
     async def run(self) -> None:
         while True:
@@ -49,9 +49,9 @@ class Watchdog:
             for number, attempt in enumerate(quiet, 1):
                 if attempt in self._attempts and not attempt.aborted and not attempt.has_moved(now):
                     self._judge(attempt, now)
-                if number % _ATTEMPTS_PER_TURN == 0:
+                if attempt.aborted or number % _ATTEMPTS_PER_TURN == 0:
                     await asyncio.sleep(0)
-            self._has_better.clear()
+            self._working.clear()
             self._connections.close_idle(now)
 
     def _judge(self, attempt: Attempt, now: float) -> None:
@@ -92,14 +92,15 @@ class Watchdog:
 
     def _has_better_than(self, server: Server, now: float) -> bool:
         """If the whole fleet has paused, as for new weights, waiting is all that can be done."""
-        if server not in self._has_better:
-            self._has_better[server] = any(
-                other is not server
-                and other.state == "up"
+        model = server.models.base
+        if model not in self._working:
+            self._working[model] = {
+                other
+                for other in self._fleet.serving(model)
+                if other.state == "up"
                 and (
                     now - other.progress_at < self._stalled_after_s
                     or not any(replica.requests for replica in other.replicas)
                 )
-                for other in self._fleet.serving(server.models.base)
-            )
-        return self._has_better[server]
+            }
+        return len(self._working[model]) > (server in self._working[model])

@@ -6,12 +6,13 @@ that the operator can set, or when no replica that could take it is left.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from router.routing.constraint import Candidates, Constraint
 from router.routing.gate import Gate, Need
 from router.routing.placement import ANSWER_TOKENS, Lease, Placer
 from router.routing.policies import Choice
-from router.routing.queue import Answer, FairQueue, Job, Lane, Refusal
+from router.routing.queue import Answer, FairQueue, Flow, Job, Lane, Refusal
 from router.routing.replica import Replica
 
 STRANDED_FOR_S = 60.0  # how long waiting requests outlast the loss of their last replica
@@ -21,7 +22,8 @@ _OVERTAKEN_FOR = 4  # times a request's own prefill time
 _BATCH_EACH = 4  # a lane with this many jobs for each replica is a batch, as is one that is late
 _CALM_AFTER_S = 1.0
 _CROWDED, _FEW = 1.05, 8
-_ANSWERS_PER_PASS = 16  # a longer pass would hold up the streams
+# A longer pass would hold up the streams.
+_ANSWERS_PER_PASS, _REPLICAS_PER_PASS, _LANES_WITHOUT_ROOM = 16, 2000, 64
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,30 @@ class QueueLimits:
     max_wait_s: float | None = None
     late_after_s: float = 1.0
     backlog_s: float = 0.1
+
+
+class _Room:
+    """The replicas that have room, in one pass. It spares each lane a look at every replica."""
+
+    def __init__(self, gate: Gate, wanted: set[Replica], now: float) -> None:
+        self._gate, self.wanted, self._now = gate, wanted, now
+        self._by_need: dict[Need, set[Replica]] = {}
+
+    @property
+    def is_used_up(self) -> bool:
+        return bool(self._by_need) and not any(self._by_need.values())
+
+    def for_need(self, need: Need) -> set[Replica]:
+        if need not in self._by_need:
+            self._by_need[need] = {
+                r for r in self.wanted if self._gate.has_room(r, need, self._now)
+            }
+        return self._by_need[need]
+
+    def look_again(self, replica: Replica) -> None:
+        for need, replicas in self._by_need.items():
+            if not self._gate.has_room(replica, need, self._now):
+                replicas.discard(replica)
 
 
 class Dispatcher:
@@ -55,10 +81,9 @@ class Dispatcher:
         if not self._limits.max_requests:
             return self.place(job, candidates, now)
         if not self.queue:
-            need = Need(job.flow)
-            for replica in candidates:
-                if self.gate.has_room(replica, need, now):
-                    return self.place(job, candidates, now, need)
+            has_room = partial(self.gate.has_room, need=Need(job.flow), now=now)
+            if any(map(has_room, candidates)):
+                return self.place(job, candidates, now, has_room)
         return None
 
     def wait(self, job: Job, now: float) -> None:
@@ -72,12 +97,13 @@ class Dispatcher:
         if not self.queue:
             self._batch_tokens = 0
         self.queue.add(job)
-        # Only a full queue needs a pass now. Otherwise one pass serves a whole burst of arrivals.
-        if len(self.queue) in (1, limits.max_requests + 1):
+        # One pass serves a whole burst of arrivals.
+        if len(self.queue) == 1:
             self.release(now)
         else:
             self.placer.on_room()
         if len(self.queue) > limits.max_requests:
+            self.queue.mark_late(now - limits.late_after_s)
             self._shed(self.queue.least_deserving(), "queue_full", now)
 
     def withdraw(self, job: Job) -> None:
@@ -85,16 +111,20 @@ class Dispatcher:
             self.queue.remove(job)
 
     def place(
-        self, job: Job, candidates: Sequence[Replica], now: float, need: Need | None = None
+        self,
+        job: Job,
+        candidates: Sequence[Replica],
+        now: float,
+        has_room: Callable[[Replica], bool] | None = None,
     ) -> Lease:
         """Places the job whatever the load. A retry comes straight here."""
         choice, held = self.placer.choose(job.prompt, candidates)
         if job.preferred and job.preferred in candidates:
             choice = Choice(job.preferred, job.preferred_reason)
             held = self.placer.match(job.prompt).held.get(job.preferred, 0)
-        elif need and choice.reason in _COLD and not self.gate.has_room(choice.replica, need, now):
+        elif has_room and choice.reason in _COLD and not has_room(choice.replica):
             # Its turn has come because some replica has room, and nothing ties it to this one.
-            with_room = [r for r in candidates if self.gate.has_room(r, need, now)]
+            with_room = list(filter(has_room, candidates))
             other, other_held = self.placer.choose(job.prompt, with_room or candidates)
             # Room can also mean that no limit is known, which must not draw the whole queue.
             is_crowded = other.replica.requests > _CROWDED * choice.replica.requests + _FEW
@@ -111,18 +141,21 @@ class Dispatcher:
         while queue and max_wait_s and now - queue.oldest().arrived_at > max_wait_s:
             self._shed(queue.oldest(), "queue_timeout", now)
         queue.mark_late(now - self._limits.late_after_s)
-        with_room: dict[Need, set[Replica]] = {}
-        answers = 0
-        for lane in queue.turns():
+        room = _Room(self.gate, self._wanted(), now)
+        answers = max(1, min(_ANSWERS_PER_PASS, _REPLICAS_PER_PASS // (len(room.wanted) + 1)))
+        for looks, lane in enumerate(queue.turns()):
+            # The lanes that are left are of no higher class, so they would find no room either.
+            if looks > _LANES_WITHOUT_ROOM and room.is_used_up:
+                return
             job, is_overloaded = lane.next_job(now, max_wait_s)
             answer: Answer | None
             try:
-                answer = self._answer(lane, job, is_overloaded, with_room, now)
+                answer = self._answer(lane, job, is_overloaded, room, now)
             except Exception as fault:  # noqa: BLE001 - left in the queue, it would fail every pass
                 answer = fault
             if answer is not None:
                 self.deliver(job, answer)
-                if (answers := answers + 1) == _ANSWERS_PER_PASS:
+                if not (answers := answers - 1):
                     self.placer.on_room()
                     return
 
@@ -136,30 +169,29 @@ class Dispatcher:
         while self.queue:
             self.deliver(self.queue.oldest(), refusal)
 
+    def _wanted(self) -> set[Replica]:
+        """The replicas that could take some waiting job. Constraints often share one list."""
+        lists = {id(found): found for found in map(self.candidates, self.queue.constraints)}
+        return set().union(*lists.values())
+
     def _answer(
-        self,
-        lane: Lane,
-        job: Job,
-        is_overloaded: bool,
-        with_room: dict[Need, set[Replica]],
-        now: float,
+        self, lane: Lane, job: Job, is_overloaded: bool, room: "_Room", now: float
     ) -> Answer | None:
-        """None if the job has to wait on. `with_room` spares each lane a look at every replica."""
-        candidates, has_room = self.candidates(job.constraint), self.gate.has_room
+        """None if the job has to wait on."""
+        candidates, flow = self.candidates(job.constraint), job.flow
         if not candidates:
             return None if self._outlasts(lane, now) else "no_replica"
         lane.stranded_at = None
         self._watch_for_batch(job, len(lane) / len(candidates), is_overloaded, now)
         # The gate does not ask whose request it is, so tenants of one class share its answers.
-        need = Need(job.flow._replace(tenant="", weight=1), self._batch_tokens)
-        if need not in with_room:
-            with_room[need] = {r for r in self.placer.replicas.values() if has_room(r, need, now)}
-        if not with_room[need] or with_room[need].isdisjoint(candidates):
+        need = Need(
+            Flow("", 1, flow.priority, flow.has_rivals, flow.is_outranked), self._batch_tokens
+        )
+        with_room = room.for_need(need)
+        if not with_room or with_room.isdisjoint(candidates):
             return None
-        lease = self.place(job, candidates, now, need)
-        for other_need, replicas in with_room.items():
-            if not has_room(lease.replica, other_need, now):
-                replicas.discard(lease.replica)
+        lease = self.place(job, candidates, now, with_room.__contains__)
+        room.look_again(lease.replica)
         return lease
 
     def _watch_for_batch(self, job: Job, each: float, is_overloaded: bool, now: float) -> None:

@@ -2,10 +2,11 @@
 
 import heapq
 from bisect import insort
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from router.prompt.chain import Prompt
 from router.routing.constraint import Constraint
@@ -20,7 +21,9 @@ Answer = Lease | Refusal | Exception  # the last is raised in the request's own 
 # Under overload, a late request still gets one turn after this many fresh ones, so none starves.
 _LATE_TURN = 20
 _BURST_TOKENS = 16_384
+_LOWEST_CLASS = 1
 
+_Key = TypeVar("_Key")
 _due_at = attrgetter("due_at")
 
 
@@ -92,35 +95,37 @@ class Lane:
 
 class FairQueue:
     def __init__(self) -> None:
-        self._lanes: dict[tuple[Flow, Constraint], Lane] = {}
+        self._lanes: dict[Flow, dict[Constraint, Lane]] = {}
         self._jobs: dict[Job, None] = {}  # oldest first
         self._fresh: dict[Job, None] = {}
         self._served: dict[str, float] = {}  # weighted tokens, per tenant
         self._clock = 0.0  # the same measure, for the last tenant served
+        self._classes: Counter[tuple[str, int]] = Counter()  # lanes of rivals, by model and class
+        self.constraints: Counter[Constraint] = Counter()  # the lanes that have each
+        self._sizes: Counter[Flow] = Counter()
         self.tokens = 0
 
     def __len__(self) -> int:
         return len(self._jobs)
 
-    @property
-    def lanes(self) -> int:
-        return len(self._lanes)
-
     def oldest(self) -> Job:
         return next(iter(self._jobs))
 
     def lane_of(self, job: Job) -> Lane:
-        return self._lanes[job.flow, job.constraint]
+        return self._lanes[job.flow][job.constraint]
 
     def add(self, job: Job) -> None:
-        key = (job.flow, job.constraint)
-        if key not in self._lanes:
-            self._lanes[key] = Lane(*key)
+        flow, constraint = job.flow, job.constraint
+        lanes = self._lanes.setdefault(flow, {})
+        if constraint not in lanes:
+            lanes[constraint] = Lane(flow, constraint)
+            self._count(lanes[constraint], 1)
             # Time spent idle earns credit for a short burst, and no more.
-            tenant = job.flow.tenant
-            self._served[tenant] = max(self._served.get(tenant, 0), self._clock - _BURST_TOKENS)
-        insort(self._lanes[key].fresh, job, key=_due_at)
+            floor = self._clock - _BURST_TOKENS
+            self._served[flow.tenant] = max(self._served.get(flow.tenant, 0), floor)
+        insort(lanes[constraint].fresh, job, key=_due_at)
         self._jobs[job] = self._fresh[job] = None
+        _tally(self._sizes, flow, 1)
         self.tokens += job.work
         job.waiting, job.is_late = True, False
 
@@ -128,9 +133,13 @@ class FairQueue:
         lane = self.lane_of(job)
         (lane.late if job.is_late else lane.fresh).remove(job)
         if not lane:
-            del self._lanes[job.flow, job.constraint]
+            del self._lanes[job.flow][job.constraint]
+            self._count(lane, -1)
+            if not self._lanes[job.flow]:
+                del self._lanes[job.flow]
         del self._jobs[job]
         self._fresh.pop(job, None)
+        _tally(self._sizes, job.flow, -1)
         self.tokens -= job.work
         job.waiting = False
         if served_tokens:
@@ -149,30 +158,45 @@ class FairQueue:
 
     def turns(self) -> Iterator[Lane]:
         """The most deserving lane, again and again. One that gives up no job is not offered again."""
-        lanes: dict[Flow, list[tuple[float, int, Lane]]] = {}
-        for order, lane in enumerate(self._lanes.values()):
-            heapq.heappush(lanes.setdefault(lane.flow, []), (lane.due_at, order, lane))
-        flows = [(flow.priority, self._served[flow.tenant], flow) for flow in lanes]
+        served = self._served
+        flows = [(flow.priority, served[flow.tenant], flow) for flow in self._lanes]
         heapq.heapify(flows)
+        left: dict[Flow, list[Lane]] = {}  # each flow's lanes, with the one that is due first last
         while flows:
             flow = heapq.heappop(flows)[2]
-            _, order, lane = heapq.heappop(lanes[flow])
-            if before := len(lane):
-                yield lane
-            if 0 < len(lane) < before:
-                heapq.heappush(lanes[flow], (lane.due_at, order, lane))
-            if lanes[flow]:
-                heapq.heappush(flows, (flow.priority, self._served[flow.tenant], flow))
+            if flow not in left:
+                left[flow] = sorted(self._lanes.get(flow, {}).values(), key=_due_at, reverse=True)
+            lanes = left[flow]
+            while lanes:
+                lane = lanes.pop()
+                if before := len(lane):
+                    yield lane
+                if len(lane) < before:
+                    if lane:
+                        insort(lanes, lane, key=lambda other: -other.due_at)
+                    heapq.heappush(flows, (flow.priority, served[flow.tenant], flow))
+                    break
 
     def highest_classes(self) -> dict[str, int]:
-        """The highest class that waits for each model, among tenants that have rivals."""
+        """The highest class that waits for each model, among tenants that others could yield to."""
         highest: dict[str, int] = {}
-        for flow, constraint in self._lanes:
-            if flow.has_rivals and flow.priority < highest.get(constraint.model, 1):
-                highest[constraint.model] = flow.priority
+        for model, priority in self._classes:
+            highest[model] = min(priority, highest.get(model, priority))
         return highest
 
     def least_deserving(self) -> Job:
-        """The job to refuse when the queue is full: from the lowest class's most crowded lane."""
-        lane = max(self._lanes.values(), key=lambda x: (x.flow.priority, len(x) / x.flow.weight))
+        """The job to refuse when the queue is full: from the lowest class's most crowded tenant."""
+        flow = max(self._sizes, key=lambda flow: (flow.priority, self._sizes[flow] / flow.weight))
+        lane = max(self._lanes[flow].values(), key=len)
         return lane.late[0] if lane.late else lane.fresh[-1]
+
+    def _count(self, lane: Lane, change: int) -> None:
+        _tally(self.constraints, lane.constraint, change)
+        if lane.flow.has_rivals and lane.flow.priority < _LOWEST_CLASS:
+            _tally(self._classes, (lane.constraint.model, lane.flow.priority), change)
+
+
+def _tally(counter: Counter[_Key], key: _Key, change: int) -> None:
+    counter[key] += change
+    if not counter[key]:
+        del counter[key]
