@@ -203,7 +203,7 @@ class Dispatcher:
         is_urgent = job.flow.has_rivals and self._limits.max_wait_s is not None
         if is_urgent or now < self._overloaded_at + _CALM_AFTER_S:
             self._batch_tokens = 0
-        elif job.is_late or each >= _BATCH_EACH:
+        elif job.is_late or (each >= _BATCH_EACH and not job.flow.has_rivals):
             self._batch_tokens = max(self._batch_tokens, 1 << job.work.bit_length())
 
     def _outlasts(self, lane: Lane, now: float) -> bool:

@@ -48,7 +48,7 @@ async def test_below_saturation_nothing_is_queued(stack):
 
 
 async def test_a_quiet_tenant_passes_a_flood(stack):
-    replica, router, send = await saturated(stack, tenants=TENANTS)
+    replica, router, send = await saturated(stack, tenants=TENANTS, queue={"max_wait_s": 60})
     calls = [send(n) for n in range(10)]
     await until(lambda: len(router.app.dispatcher.queue) == 10)
     calls.append(send("quiet", "bolt"))
