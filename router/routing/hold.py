@@ -41,7 +41,7 @@ _GROWN = 0.7  # of a typical history. A shorter one is counted as that, since it
 _CHEAP_TO_MOVE = 0.25  # of a typical history
 _CONSIDERED_ROOMS = 4
 _SHARES_S = 1.0
-_ANSWERS_PER_TICK = 64  # more could stall a router with hundreds of replicas
+_SEARCHES_PER_TICK = 64  # for a room; more could stall a router with hundreds of replicas
 # In the time that it takes to compute a whole cache:
 _CONTENDED_FOR = 4  # after a turn was last held
 _PLACE_KEPT_FOR = 40
@@ -142,7 +142,8 @@ class Hold:
                 del self.held[conversation]
                 continue
             constraint = turn.job.constraint if turn else Constraint(conversation.model)
-            if constraint not in blocked:
+            may_search = answers < _SEARCHES_PER_TICK
+            if may_search and constraint not in blocked:
                 replicas = tuple(self._candidates(constraint))
                 room = None if replicas in full else self._room_with_space(conversation, constraint)
                 if room:
@@ -155,10 +156,9 @@ class Hold:
                         full.add(replicas)
                         self._mark_contended(replicas, now)
             if turn and turn.is_held and now >= turn.due_at:
-                self._resume(conversation, self._room_when_due(turn, now), "overdue")
+                room = self._room_when_due(turn, now) if may_search else None
+                self._resume(conversation, room, "overdue")
             answers += conversation not in self.held
-            if answers == _ANSWERS_PER_TICK:
-                break
 
     def release_all(self) -> None:
         for conversation in list(self.held):
