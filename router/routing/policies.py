@@ -75,7 +75,10 @@ class LeastLoad:
     def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
         return Choice(self.cheapest(candidates, self.loads(candidates)), "least_load")
 
-    def loads(self, candidates: Sequence[Replica], per_request: float = 0) -> list[float]:
+    def loads(
+        self, candidates: Sequence[Replica], per_request: float = 0, is_cold: bool = True
+    ) -> list[float]:
+        """Crowding is only a precaution, and not worth a cache hit, so it counts only `is_cold`."""
         per_token = _price(self._tuning.in_flight_cost, candidates)
         loads = [
             (r.prefill + per_token * r.tokens + per_request * r.requests) / r.effective_weight
@@ -83,7 +86,7 @@ class LeastLoad:
         ]
         if full := [r for r in candidates if r.slots.is_known]:
             _add_slot_waits(loads, candidates, full)
-        elif max(map(_requests, candidates)) > _SPARE_REQUESTS:
+        elif is_cold and max(map(_requests, candidates)) > _SPARE_REQUESTS:
             _add_crowding(loads, candidates)
         return loads
 
@@ -106,7 +109,9 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
         if replica.slots.count < math.inf and not replica.slots.was_full:
             slots = max(slots, replica.slots.count if not replica.is_deferring else 0)
         if replica.requests >= slots:
-            loads[index] += (replica.requests - slots + 1) / slots * tokens_per_round
+            # Requests that wait for prefill look the same, and that wait has been counted.
+            wait = (replica.requests - slots + 1) / slots * tokens_per_round
+            loads[index] += max(0, wait - replica.prefill)
 
 
 def _add_crowding(loads: list[float], candidates: Sequence[Replica]) -> None:
@@ -157,13 +162,14 @@ class Warm:
         deepest, miss_cost = max(depths), self._tuning.miss_cost
         new_tokens = max(0, prompt.tokens - max(deepest, popular))
         per_request = _price(self._tuning.stall_cost, candidates) * new_tokens
-        loads = self._least_load.loads(candidates, per_request)
+        is_cold = deepest <= popular or deepest == min(depths)
+        loads = self._least_load.loads(candidates, per_request, is_cold)
         self._add_churn(loads, candidates, _MOST_CHURN * (prompt.tokens + new_tokens))
         if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
             # A peer may have begun this conversation, and would have sent it to the same home.
             home = self._ring.home(prompt.opening, candidates)
             return self._home_within(miss_cost * new_tokens, home, candidates, loads)
-        if deepest <= popular or deepest == min(depths):
+        if is_cold:
             home = self._ring.home(self._ring_key(prompt, deepest), candidates)
             choice = self._home_within(_HOME_SLACK * new_tokens, home, candidates, loads)
             is_known = deepest > popular and deepest >= new_tokens
