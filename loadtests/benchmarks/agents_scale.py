@@ -1,5 +1,6 @@
 """What the hold costs a router in CPU and memory, with no network and no engine."""
 
+import gc
 import heapq
 import random
 import time
@@ -47,7 +48,7 @@ def times(replicas: int, seconds: float) -> None:
     events: list[tuple[float, int, Job | Turn | None]] = [(0, next(order), None)]
     events += [(rng.uniform(0, TURN_S + THINK_S), next(order), job) for job in jobs]
     heapq.heapify(events)
-    decisions, ticks, now = [], [], 0.0
+    decisions, holds, ticks, now = [], [], [], 0.0
 
     def place(turn: Turn) -> None:
         hold.placed(turn, router.dispatcher.place(turn.job, router.replicas, now))
@@ -65,6 +66,7 @@ def times(replicas: int, seconds: float) -> None:
                 place(resumed.pop())
         elif isinstance(event, Job):
             turn = hold.arrive(Job(event.prompt), now, longest_s=10)
+            holds.append(time.thread_time() - began)
             assert turn
             turn.resume = lambda turn=turn: resumed.append(turn)
             if not turn.is_held:
@@ -74,12 +76,13 @@ def times(replicas: int, seconds: float) -> None:
             event.lease.close(now=now)
             hold.ended(event, now)
             heapq.heappush(events, (now + rng.expovariate(1 / THINK_S), next(order), event.job))
-    late = decisions[len(decisions) * 2 // 3 :]
+    late, holds = decisions[len(decisions) * 3 // 4 :], holds[len(holds) * 3 // 4 :]
     p50, p99 = (1e6 * (percentile(late, percent) or 0) for percent in (50, 99))
     print(f"{replicas} replicas, {len(jobs):,} agents, and {len(hold.held):,} held at the end")
     print(
         f"A decision: {p50:.0f} us at p50, {p99:.0f} at p99. Longest tick: {1e3 * max(ticks):.1f} ms"
     )
+    print(f"The hold's own choice, at p50: {1e6 * (percentile(holds, 50) or 0):.0f} us")
 
 
 def memory(replicas: int, conversations: int) -> None:
@@ -100,7 +103,8 @@ def memory(replicas: int, conversations: int) -> None:
     print(f"{len(bookings.conversations):,} conversations: {megabytes:.0f} MB")
 
 
-def main(replicas: int = 512, conversations: int = MAX_CONVERSATIONS, seconds: float = 35) -> None:
+def main(replicas: int = 512, conversations: int = MAX_CONVERSATIONS, seconds: float = 24) -> None:
+    gc.disable()  # a collection would be charged to whichever step it fell in
     times(replicas, seconds)
     memory(replicas, conversations)
 

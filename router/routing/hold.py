@@ -19,6 +19,7 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from router.prompt.chain import WIDTH
 from router.routing.bookings import Bookings
@@ -39,7 +40,7 @@ _MOVE_LOSS = 0.05  # of one engine's time
 _OVERFLOW = 0.1  # of a cache, past its room's fill, at which places are taken away
 _GROWN = 0.7  # of a typical history. A shorter one is counted as that, since it will grow.
 _CHEAP_TO_MOVE = 0.25  # of a typical history
-_CONSIDERED_ROOMS = 4
+_SAMPLED_ROOMS, _CONSIDERED_ROOMS = 64, 4
 _SHARES_S = 1.0
 _SEARCHES_PER_TICK = 64  # for a room; more could stall a router with hundreds of replicas
 # In the time that it takes to compute a whole cache:
@@ -67,6 +68,7 @@ class Hold:
         self.held: dict[Conversation, Turn | None] = {}  # None if a peer has the turn
         self._candidates, self._max_held = candidates, max_held
         self._shares, self._shares_at = FairShares(), -math.inf
+        self._samples = count()
 
     def arrive(self, job: Job, now: float, longest_s: float, session: int = 0) -> Turn | None:
         """Follows the job, and may hold it for up to `longest_s`. None if it is of no concern.
@@ -185,7 +187,7 @@ class Hold:
 
     def _is_contended(self, room: Room, candidates: Sequence[Replica], now: float) -> bool:
         if now >= room.contended_until and room.lost_share(now) > _CONTENDED_LOSS:
-            rooms = list(map(self.bookings.room, candidates))
+            rooms = self._sample(candidates)
             is_full = sum(each.free_tokens for each in rooms) < 0
             if is_full and sum(r.lost_share(now) for r in rooms) > _CONTENDED_LOSS * len(rooms):
                 self._mark_contended(candidates, now)
@@ -271,9 +273,14 @@ class Hold:
 
     def _likely_rooms(self, conversation: Conversation, constraint: Constraint) -> list[Room]:
         """Its last room, which may still have its history, and then those with the most space."""
-        rooms = list(map(self.bookings.room, self._candidates(constraint)))
-        last = [room for room in rooms if room.replica is conversation.replica]
-        return last + heapq.nlargest(_CONSIDERED_ROOMS, rooms, lambda room: room.free_tokens)
+        candidates, last = self._candidates(constraint), self.bookings.room_of(conversation)
+        rooms = heapq.nlargest(_CONSIDERED_ROOMS, self._sample(candidates), lambda r: r.free_tokens)
+        return [last, *rooms] if last and last.replica in candidates else rooms
+
+    def _sample(self, candidates: Sequence[Replica]) -> list[Room]:
+        """The rooms of a small fleet, and of a large one the next few in rotation."""
+        step = -(-len(candidates) // _SAMPLED_ROOMS) or 1
+        return list(map(self.bookings.room, candidates[next(self._samples) % step :: step]))
 
     def _rank(self, conversation: Conversation) -> _Rank:
         return conversation.priority, self._shares.standing(conversation), conversation.queued_at
