@@ -185,6 +185,8 @@ class Server:
             self._listener.cache_emptied(self)
             self._start_gradually(now)
             self.ask_for_models()
+        if self.health == "frozen" and self._in_doubt_until is not None:
+            self._in_doubt_until = now + self._stalled_after_s  # only /health is silent
         if any(page.total(series) != before.total(series) for series in _PROGRESS):
             self.note_progress(now)
         if page.engines:

@@ -11,7 +11,6 @@ from router.api.redaction import withhold_echo
 from router.api.usage import read_usage
 from router.proxy.attempt import Attempt
 from router.proxy.headers import reply_headers
-from router.proxy.wire.downstream import reset
 from router.proxy.wire.upstream import EVENT_END
 
 _CUTS = {
@@ -88,14 +87,10 @@ async def _stream(attempt: Attempt) -> web.StreamResponse:
     if cut is None:
         record.status = (attempt.is_stream and events.closing_error(ending)) or head.code
         decision.saw_usage(read_usage(ending))
-    elif attempt.is_stream:
-        if ending and not ending.endswith((b"\n\n", EVENT_END)):
-            await response.write(b"\n\n")
-        await reply.refuse(cut, api)
-    else:
-        record.status, record.error = cut.status, cut.code
-        reset(reply.http)  # JSON has no way to say so
-    return response
+        return response
+    if attempt.is_stream and ending and not ending.endswith((b"\n\n", EVENT_END)):
+        await response.write(b"\n\n")
+    return await reply.refuse(cut, api)
 
 
 def _ends_early(attempt: Attempt, ending: bytes) -> bool:

@@ -10,7 +10,7 @@ from router.api.errors import ApiError
 from router.api.events import KEEP_ALIVE
 from router.api.routes import Api
 from router.proxy.headers import REQUEST_ID
-from router.proxy.wire.downstream import SENT, send_ok
+from router.proxy.wire.downstream import SENT, reset, send_ok
 from router.telemetry.record import Record
 
 Headers = list[tuple[bytes, bytes]]
@@ -65,7 +65,10 @@ class Reply:
     async def refuse(self, error: ApiError, api: Api) -> web.StreamResponse:
         self.record.status, self.record.error = error.status, error.code
         if self.stream is not None:
-            await self.stream.write(error.event(api))
+            if self.stream.content_type == "text/event-stream":
+                await self.stream.write(error.event(api))
+            else:
+                reset(self.http)  # JSON has no way to say that it is incomplete
             return self.stream
         response = web.json_response(error.body(api), status=error.status, headers=error.headers)
         response.headers[REQUEST_ID] = self.record.request_id

@@ -97,13 +97,12 @@ class Dispatcher:
         if not self.queue:
             self._batch_tokens = 0
         self.queue.add(job)
-        # One pass serves a whole burst of arrivals.
-        if len(self.queue) == 1:
+        # One pass serves a whole burst of arrivals, but nobody is refused before a look for room.
+        if len(self.queue) == 1 or len(self.queue) > limits.max_requests:
             self.release(now)
         else:
             self.placer.on_room()
         if len(self.queue) > limits.max_requests:
-            self.queue.mark_late(now - limits.late_after_s)
             self._shed(self.queue.least_deserving(), "queue_full", now)
 
     def withdraw(self, job: Job) -> None:

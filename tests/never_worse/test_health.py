@@ -37,11 +37,13 @@ async def test_slow_probes_end_no_generation_and_refuse_no_request(stack, slow):
     )
     for replica in replicas:
         replica.probe_s = slow
-    for n in range(12):
+    for n in range(9):
         await asyncio.sleep(7)
         assert is_whole(await router.post(chat(n, stream=True), headers=key("acme")))
         assert not router.app.why_unready()
     assert all(map(is_whole, await running)) and await router.metric("retries_total") == 0
+    await asyncio.sleep(45)
+    assert is_whole(await router.post(chat("after a lull"), headers=key("acme")))
 
 
 @virtual_time

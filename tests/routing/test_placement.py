@@ -11,6 +11,7 @@ from router.lab.simulation.capacity import Slo, summarise
 from router.lab.simulation.world import Setup, World
 from router.lab.workloads.generators import Size, plan
 from router.prompt.chain import STRIDE, Prompt
+from router.routing.constraint import Constraint
 from router.routing.dispatch import Dispatcher, QueueLimits
 from router.routing.engine_stats import EngineReport, EngineStats, set_effective_weights
 from router.routing.gate import Need
@@ -328,6 +329,16 @@ def test_under_overload_late_requests_give_way_to_fresh_ones_and_are_not_starved
         busy.queue("fresh", now=1.1)
     assert busy.outcomes.pop() == ("refused", "queue_full")
     assert busy.serve(30, now=1.1).index("late") == 20
+
+
+def test_a_full_queue_refuses_nobody_for_a_request_that_has_room():
+    rig = Rig(2, max_requests=2, max_wait_s=600)
+    rig.dispatcher.candidates = lambda constraint: [rig.replicas[constraint.model == "idle"]]
+    for _ in range(3):
+        rig.queue("busy")
+    job = Job(prompt((1, 64)), Constraint("idle"), deliver=lambda lease: None)
+    rig.dispatcher.wait(job, 0)
+    assert not job.waiting and len(rig.outcomes) == 1
 
 
 def test_a_full_queue_refuses_the_flood_and_not_the_newcomer(busy):
