@@ -94,7 +94,8 @@ class Helper:
 
     async def _start(self) -> asyncio.subprocess.Process:
         return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", __name__, str(self._window_tokens)),
+            *(sys.executable, "-P", "-m", __name__),
+            *map(str, (self._window_tokens, PARSING_BYTES, RENDER_S)),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             limit=_CHUNK_BYTES,
@@ -133,13 +134,14 @@ class Helper:
 class _LimitedEncoders(Encoders):
     """Keeps the process's memory limit above what its tokenizers take."""
 
-    def __init__(self) -> None:
+    def __init__(self, parsing_bytes: int) -> None:
+        self._parsing_bytes = parsing_bytes
         self._held_bytes, self._body_bytes = data_bytes(os.getpid()), 0
         self._first_limits = resource.getrlimit(resource.RLIMIT_DATA)
 
     def limit_memory(self, body_bytes: int) -> None:
         self._body_bytes = body_bytes
-        limit = self._held_bytes + PARSING_BYTES + 6 * body_bytes
+        limit = self._held_bytes + self._parsing_bytes + 6 * body_bytes
         if self._held_bytes:
             with contextlib.suppress(ValueError, OSError):
                 resource.setrlimit(resource.RLIMIT_DATA, (limit, self._first_limits[1]))
@@ -166,13 +168,13 @@ def _unchanged(raw: bytes, body: bytes) -> range:
     return range(at, at + size)
 
 
-def _serve_parent(window_tokens: int) -> None:
+def _serve_parent(window_tokens: int, parsing_bytes: int, render_s: float) -> None:
     """Ends when the router closes the pipe, not on the signal that starts its drain."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.nice(5)
     gc.disable()  # JSON has no cycles, and collecting would make a huge parse quadratic
-    encoders = _LimitedEncoders()
+    encoders = _LimitedEncoders(parsing_bytes)
     fingerprint = Fingerprinter(encoders, window_tokens)
     models: Mapping[str, Model] = {}
     source, sink = sys.stdin.buffer, sys.stdout.buffer
@@ -185,7 +187,7 @@ def _serve_parent(window_tokens: int) -> None:
         body, start, kept = b"", b"", range(0)
         try:
             raw = source.read(body_size)
-            answer = parse_body(raw, route, caller, models, fingerprint, allow(RENDER_S), True)
+            answer = parse_body(raw, route, caller, models, fingerprint, allow(render_s), True)
             body, answer.body = answer.body or b"", None
             if kept := _unchanged(raw, body):
                 start, body = body[: _PROBE.start], body[_PROBE.start + len(kept) :]
@@ -202,4 +204,4 @@ def _serve_parent(window_tokens: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve_parent(int(sys.argv[1]))
+    _serve_parent(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))

@@ -78,7 +78,10 @@ async def test_a_body_comes_back_from_a_helper_as_the_loop_would_have_sealed_it(
         assert b"".join(buffer.chunks) == expected != raw
 
 
-async def test_probes_and_other_requests_finish_while_a_costly_template_runs(stack, tmp_path):
+async def test_probes_and_other_requests_finish_while_a_costly_template_runs(
+    stack, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("router.decision.helper.RENDER_S", 2.0)
     loops = "{% for a in range(n or 0) %}{% for b in range(n) %}{% endfor %}{% endfor %}"
     (tmp_path / "t.jinja").write_text(loops + "{{ messages[0].content }}")
     router = await stack.router([await stack.replica()], chat_template=str(tmp_path / "t.jinja"))
@@ -90,9 +93,12 @@ async def test_probes_and_other_requests_finish_while_a_costly_template_runs(sta
     assert await router.metric("fingerprint_fallbacks_total", cause="too_slow") == 1
 
 
-async def test_a_body_of_countless_tiny_values_is_refused_before_it_exhausts_memory(stack):
+async def test_a_body_of_countless_tiny_values_is_refused_before_it_exhausts_memory(
+    stack, monkeypatch
+):
+    monkeypatch.setattr("router.decision.helper.PARSING_BYTES", 32 << 20)
     router = await stack.router([await stack.replica()], tenants=TENANTS)
-    body = b'{"messages":[' + b"[[]]," * 12_000_000 + b"[]]}"
+    body = b'{"messages":[' + b"[[]]," * 1_000_000 + b"[]]}"
     reply = await router.post(io.BytesIO(body), headers=key("acme"))
     assert reply.status == 413 and "too many parts" in reply.json["error"]["message"]
     assert (await router.post(chat(1), headers=key("acme"))).status == 200
