@@ -91,8 +91,10 @@ class Decision:
         limits.leave(self.caller)
         self.body.release()
         output, now = self.request.record.output, time.monotonic()
-        for lease in self.leases:
-            lease.close(arrived=was_sent, output_tokens=output, now=now)
-        if self.followed:
-            hold, turn = self.followed
-            hold.ended(turn, now, self.request.record.cached)
+        try:
+            for lease in self.leases:
+                lease.close(arrived=was_sent, output_tokens=output, now=now)
+        finally:
+            if self.followed:
+                hold, turn = self.followed
+                hold.ended(turn, now, self.request.record.cached)

@@ -100,7 +100,8 @@ async def test_no_fault_or_change_of_fleet_leaves_a_job_queued_or_a_lease_open(s
         (rig.decider.offload, "inline"), (eligibility, "job_for"), (router.dispatcher, "submit"),
         (router.dispatcher, "wait"), (router.dispatcher, "candidates"), (router.placer, "choose"),
         (router.placer, "book"), (router.placer, "advance"), (router.placer.occupancy, "record"),
-        (router.placer.occupancy, "take_back"),
+        (router.placer.occupancy, "take_back"), (router.holding.hold, "arrive"),
+        (router.holding.hold, "placed"),
     ]  # fmt: skip
     for owner, name in phases:
         real = getattr(owner, name)
