@@ -20,36 +20,45 @@ _MISSES_PER_S, _MISSES_IN_A_BURST = 2, 16  # for each tenant
 class Inquiries:
     def __init__(self) -> None:
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        self._missed_at: OrderedDict[int, float] = OrderedDict()  # by digest of the name
+        # By digest of the name: whether it was served, and when that was found.
+        self._answers: OrderedDict[int, tuple[bool, float]] = OrderedDict()
         self._paid_until: dict[str, float] = {}  # by tenant; each miss moves it on
 
     async def begin(self, tenant: str, name: str) -> Callable[[], None] | None:
         """None if the fleet must not be asked. Otherwise, call the result if no replica knew."""
-        key = digest(name)
-        if not self._may_ask(tenant, key):
-            return None
-        await self._turns.acquire()
-        if not self._may_ask(tenant, key):
-            self._turns.release()
-            return None
-        loop = asyncio.get_running_loop()
+        key, loop = digest(name), asyncio.get_running_loop()
         turn: asyncio.Future[None] = loop.create_future()
-        turn.add_done_callback(lambda _: self._turns.release())
-        loop.call_later(_PROMPT_REFUSAL_S, turn.cancel)
 
         def missed() -> None:
-            now = time.monotonic()
-            self._paid_until[tenant] = max(now, self._paid_until.get(tenant, 0)) + 1 / _MISSES_PER_S
-            self._missed_at.pop(key, None)
-            self._missed_at[key] = now
-            if len(self._missed_at) > _REMEMBERED_NAMES:
-                self._missed_at.popitem(last=False)
+            paid_until = max(time.monotonic(), self._paid_until.get(tenant, 0))
+            self._paid_until[tenant] = paid_until + 1 / _MISSES_PER_S
+            self._remember(key, is_served=False)
             turn.cancel()
 
-        return missed
+        def not_refused() -> None:
+            if turn.cancel():
+                self._remember(key, is_served=True)
 
-    def _may_ask(self, tenant: str, key: int) -> bool:
+        if (may_ask := self._foregone(tenant, key)) is None:
+            await self._turns.acquire()
+            turn.add_done_callback(lambda _: self._turns.release())
+            if (may_ask := self._foregone(tenant, key)) is None:
+                loop.call_later(_PROMPT_REFUSAL_S, not_refused)
+                return missed
+            turn.cancel()
+        return missed if may_ask else None
+
+    def _foregone(self, tenant: str, key: int) -> bool | None:
+        """Whether the request may go, if that is settled without its waiting for a turn."""
         now = time.monotonic()
-        if key in self._missed_at and now < self._missed_at[key] + _REMEMBERED_FOR_S:
-            return False
-        return self._paid_until.get(tenant, 0) - now < _MISSES_IN_A_BURST / _MISSES_PER_S
+        is_served, found_at = self._answers.get(key, (False, -_REMEMBERED_FOR_S))
+        if now < found_at + _REMEMBERED_FOR_S:
+            return is_served
+        has_credit = self._paid_until.get(tenant, 0) - now < _MISSES_IN_A_BURST / _MISSES_PER_S
+        return None if has_credit else False
+
+    def _remember(self, key: int, is_served: bool) -> None:
+        self._answers.pop(key, None)
+        self._answers[key] = is_served, time.monotonic()
+        if len(self._answers) > _REMEMBERED_NAMES:
+            self._answers.popitem(last=False)

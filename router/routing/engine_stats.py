@@ -56,6 +56,7 @@ class EngineStats:
         unbooked = max(0, int(report.running + report.waiting) - max(booked_before, self.booked()))
         # Gauges lag the ledger by a step, so only what two reports in a row show is believed.
         foreign, self._unbooked = min(unbooked, self._unbooked), unbooked
+        replica.is_shared = foreign > 0 and replica.other(UNKNOWN_SENDER).requests > 0
         deferred = report.deferred
         if deferred is None:
             # Any of them may be waiting for room among the loaded adapters.
@@ -74,7 +75,7 @@ class EngineStats:
 
     def forget_report(self) -> None:
         self._unbooked = 0
-        self.replica.is_deferring = False
+        self.replica.is_deferring = self.replica.is_shared = False
         self.replica.slots.forget()
         self.replica.set_other(UNKNOWN_SENDER, Load())
         self.churn.count(None)

@@ -57,7 +57,9 @@ class Gate:
         if replica.senders == 1 or self.peer_priorities.get(replica, flow.priority) < flow.priority:
             return False
         own, unknown = replica.published, replica.other(UNKNOWN_SENDER).requests
-        if own.requests < unknown * (1 if flow.has_rivals else _TIMES_UNKNOWN):
+        if replica.is_shared and own.requests < unknown * (
+            1 if flow.has_rivals else _TIMES_UNKNOWN
+        ):
             return True
         if has_backlog and own.prefill > most_tokens / replica.senders:
             return False

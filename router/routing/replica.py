@@ -34,6 +34,7 @@ class Replica:
         "has_adapters",
         "incarnation",
         "is_deferring",
+        "is_shared",
         "load_price",
         "name",
         "prefill",
@@ -66,6 +67,9 @@ class Replica:
         self.load_price = LEAST_PRICE  # the same for all replicas of a model
         self.churn = 0.0  # tokens that its cache has lately taken in, over or under its part
         self.is_deferring = False  # some requests wait in the engine, and none for capacity
+        # Unknown senders have shown for two reports. Acting on the first would draw a whole queue to
+        # the replicas whose reports come a moment later.
+        self.is_shared = False
         self.slots = Slots()
         # The ledger: totals over this router, its peers and unknown senders.
         self.requests = self.prefill = self.tokens = 0
