@@ -86,7 +86,7 @@ def plot(lines: dict[str, list[Answers]], replicas: int, path: Path) -> None:
     axes.set_title(f"Turns a second on {replicas} replicas, simulated", loc="left")
     axes.set(xlabel="Agents", xlim=(0, None), ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right", bbox_to_anchor=(1, 0.66), fontsize=9)
+    axes.legend(frameon=False, loc="lower right", fontsize=9)
     figure.savefig(path, dpi=110)
 
 
