@@ -21,7 +21,7 @@ _COLD = ("ring", "least_load", "no_prefix")
 _OVERTAKEN_FOR = 4  # times a request's own prefill time
 _BATCH_EACH = 4  # a lane with this many jobs for each replica is a batch, as is one that is late
 _CALM_AFTER_S = 1.0
-_CROWDED, _FEW = 1.05, 8
+_MORE_REQUESTS, _MORE_IF_SHARED = 8, 2
 # A longer pass would hold up the streams.
 _ANSWERS_PER_PASS, _REPLICAS_PER_PASS, _LANES_WITHOUT_ROOM = 16, 2000, 64
 
@@ -125,9 +125,10 @@ class Dispatcher:
             # Its turn has come because some replica has room, and nothing ties it to this one.
             with_room = list(filter(has_room, candidates))
             other, other_held = self.placer.choose(job.prompt, with_room or candidates)
-            # Room can also mean that no limit is known, which must not draw the whole queue.
-            is_crowded = other.replica.requests > _CROWDED * choice.replica.requests + _FEW
-            if not is_crowded or job.flow.is_outranked:
+            # Room can also mean that no limit is known, or that others' requests entitle us to any
+            # number. Neither may draw the whole queue.
+            most = _MORE_IF_SHARED if other.replica.is_shared else _MORE_REQUESTS
+            if other.replica.requests <= choice.replica.requests + most or job.flow.is_outranked:
                 choice, held = other, other_held
         if job.is_pinned:
             choice = Choice(choice.replica, "pinned")

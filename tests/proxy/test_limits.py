@@ -9,6 +9,8 @@ from router.lab.workloads.words import text_of
 from tests.rig.stack import CHAT, TENANTS, TOKEN, chat, key, open_stream, until
 
 BIG = 3000  # tokens; one such request saturates a replica
+# The canary shows the router how fast this replica prefills, which would deepen its backlog.
+UNHURRIED = {"backlog_s": 0, "max_wait_s": 60}
 
 
 class Gate:
@@ -48,7 +50,7 @@ async def test_below_saturation_nothing_is_queued(stack):
 
 
 async def test_a_quiet_tenant_passes_a_flood(stack):
-    replica, router, send = await saturated(stack, tenants=TENANTS, queue={"max_wait_s": 60})
+    replica, router, send = await saturated(stack, tenants=TENANTS, queue=UNHURRIED)
     calls = [send(n) for n in range(10)]
     await until(lambda: len(router.app.dispatcher.queue) == 10)
     calls.append(send("quiet", "bolt"))
