@@ -48,7 +48,7 @@ def run_demo(seconds: float, keep: bool) -> int:
             )
             summaries[policy] = asyncio.run(_play(router.url, policy, schedule_of(planned, MODEL)))
         _report(summaries)
-        summaries |= _compare_agents(tokenizer, 1.5 * seconds)
+        summaries |= _compare_agents(tokenizer, 2 * seconds)
         print("The routers are real and the figures are measured; the replicas are simulated.")
         if keep:
             _stay_up(router)
