@@ -5,7 +5,7 @@ import gc
 import sys
 import time
 
-_BUSY_S = 0.002  # of paced work in one turn
+_BUSY_S = 0.004  # of paced work in one turn
 _YOUNG_EVERY_S = 0.05
 _FULL_EVERY_S = 600.0
 

@@ -9,6 +9,7 @@ from router.decision import eligibility
 from router.decision.admission import Admission
 from router.decision.buffers import BodyBuffer, BodyBuffers
 from router.decision.decision import Decision
+from router.decision.helper import Context
 from router.decision.holding import Holding
 from router.decision.inquiries import Inquiries
 from router.decision.limits import TenantLimits
@@ -46,6 +47,7 @@ class Decider:
                 await request.read_body(decision.body)
             if self.pacer.is_busy:
                 await self.pacer.turn()
+                decision.body.check_kept()
             began = time.monotonic()
             decision.parsed = await self._parse(decision)  # resolves the model, seals, fingerprints
             decision.job = eligibility.job_for(self.fleet, decision)
@@ -82,31 +84,32 @@ class Decider:
         request = decision.request
         if not request.has_body:
             return ParsedBody("", Prompt(), response_id=request.response_id)
+        context: Context = request.route, decision.caller, self.fleet.models
         try:
-            parsed = await self._parse_among(self.fleet.models, decision)
+            parsed = self._inline(decision, context) or await self._in_helper(decision, context)
         except UnknownModel as unknown:
-            parsed = await self._parse_unlisted(decision, str(unknown))
+            context = request.route, decision.caller, await self._stand_in(decision, str(unknown))
+            parsed = self._inline(decision, context) or await self._in_helper(decision, context)
         if parsed.fallback:
             self.reporter.fell_back(parsed.model, parsed.fallback)
         record, prompt = request.record, parsed.prompt
         record.model, record.tokens, record.exact = parsed.model, prompt.tokens, prompt.exact
         return parsed
 
-    async def _parse_among(self, models: Mapping[str, Model], decision: Decision) -> ParsedBody:
-        body, context = decision.body, (decision.request.route, decision.caller, models)
+    def _inline(self, decision: Decision, context: Context) -> ParsedBody | None:
         began = time.monotonic()
         try:
-            parsed = self.offload.inline(body, context)
+            return self.offload.inline(decision.body, context)
         finally:
             self.pacer.note_work(time.monotonic() - began)
-        if parsed:
-            return parsed
-        try:
-            return await self.offload.in_helper(body, context)
-        finally:
-            body.check_kept()
 
-    async def _parse_unlisted(self, decision: Decision, name: str) -> ParsedBody:
+    async def _in_helper(self, decision: Decision, context: Context) -> ParsedBody:
+        try:
+            return await self.offload.in_helper(decision.body, context)
+        finally:
+            decision.body.check_kept()
+
+    async def _stand_in(self, decision: Decision, name: str) -> Mapping[str, Model]:
         """The replicas' lists are late and incomplete, so a name that none has is tried anyway."""
         caller, models = decision.caller, self.fleet.models
         missed = None
@@ -115,7 +118,8 @@ class Decider:
         bases = [model for model in models.values() if model.name == model.base]
         if missed is None or not bases:
             raise eligibility.unknown_model(self.fleet, caller, name)
+        decision.body.check_kept()
         if name not in models:
             decision.on_unknown_name = missed
         stand_in = Model(UNLISTED_MODEL, bases[0].base, bases[0].tokenizer)
-        return await self._parse_among({name: models.get(name, stand_in)}, decision)
+        return {name: models.get(name, stand_in)}

@@ -29,6 +29,8 @@ class Holding:
 
     def follow(self, decision: Decision) -> Turn | None:
         """If the turn `is_held`, the request must `wait` before it is placed."""
+        if not self.hold.follows(decision.job):
+            return None
         request, parsed = decision.request, decision.parsed
         streams = parsed.stream and request.keep_alive is not None
         longest_s = self._patience.longest_hold_s(

@@ -9,7 +9,9 @@ from router.api.errors import ApiError
 from router.decision.buffers import BodyBuffer
 from router.proxy.wire.downstream import BAD_PAYLOAD
 
-_JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*(\{|$)")  # in any Unicode encoding
+_JSON_START = re.compile(
+    rb"[\s\0\xef\xbb\xbf\xfe\xff]*(\{|(?<=.)$)", re.DOTALL
+)  # in any Unicode encoding
 _UNDECODABLE = (
     "The request body does not match its Content-Encoding or chunking. "
     "The encodings offered are gzip, deflate, br and zstd."
@@ -17,23 +19,18 @@ _UNDECODABLE = (
 
 
 async def read_body(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer) -> None:
-    await _read(http, timeout_s, buffer)
-    # An encoding that we do not know may be a mislabelled plain body, which vLLM would serve.
-    if "Content-Encoding" in http.headers and not (
-        buffer.chunks and _JSON_START.match(buffer.chunks[0])
-    ):
-        raise ApiError(400, "bad_body", _UNDECODABLE)
-
-
-async def _read(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer) -> None:
     content = http.content
     try:
         if content.is_eof():
             buffer.add(content.read_nowait())
-            if content.at_eof():
+            if content.at_eof() and "Content-Encoding" not in http.headers:
                 return
         buffer.check_size(http.content_length or 0)
-        if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
+        if (
+            http.headers.get("Expect", "").lower() == "100-continue"
+            and not content.is_eof()
+            and http.transport
+        ):
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         async with asyncio.timeout(timeout_s):
             while chunk := await content.readany():
@@ -45,3 +42,6 @@ async def _read(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer) -> 
         raise ApiError(408, "upload_timeout", message) from None
     except BAD_PAYLOAD:
         raise ApiError(400, "bad_body", _UNDECODABLE) from None
+    # An encoding that we do not know may be a mislabelled plain body, which vLLM would serve.
+    if "Content-Encoding" in http.headers and not _JSON_START.match(b"".join(buffer.chunks[:1])):
+        raise ApiError(400, "bad_body", _UNDECODABLE)

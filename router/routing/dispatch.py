@@ -117,11 +117,13 @@ class Dispatcher:
         has_room: Callable[[Replica], bool] | None = None,
     ) -> Lease:
         """Places the job whatever the load. A retry comes straight here."""
-        choice, held = self.placer.choose(job.prompt, candidates)
         if job.preferred and job.preferred in candidates:
             choice = Choice(job.preferred, job.preferred_reason)
             held = self.placer.match(job.prompt).held.get(job.preferred, 0)
-        elif has_room and choice.reason in _COLD and not has_room(choice.replica):
+            has_room = None
+        else:
+            choice, held = self.placer.choose(job.prompt, candidates)
+        if has_room and choice.reason in _COLD and not has_room(choice.replica):
             # Its turn has come because some replica has room, and nothing ties it to this one.
             with_room = list(filter(has_room, candidates))
             other, other_held = self.placer.choose(job.prompt, with_room or candidates)

@@ -70,17 +70,21 @@ class Hold:
         self._shares, self._shares_at = FairShares(), -math.inf
         self._samples = count()
 
+    def follows(self, job: Job) -> bool:
+        if not job.indexed or len(job.prompt.chain) <= WIDTH:
+            return False
+        candidates = self._candidates(job.constraint)
+        return bool(candidates) and 0 < _SHORT * candidates[0].cache_tokens < job.prompt.tokens
+
     def arrive(self, job: Job, now: float, longest_s: float, session: int = 0) -> Turn | None:
         """Follows the job, and may hold it for up to `longest_s`. None if it is of no concern.
 
         Unless the turn `is_held`, the job goes to the dispatcher now. Call `placed` for each lease
         that it gets, and `ended` on every ending.
         """
-        prompt, bookings, candidates = job.prompt, self.bookings, self._candidates(job.constraint)
-        if not (job.indexed and candidates and len(prompt.chain) > WIDTH):
+        if not self.follows(job):
             return None
-        if not 0 < _SHORT * candidates[0].cache_tokens < prompt.tokens:
-            return None
+        bookings, candidates = self.bookings, self._candidates(job.constraint)
         conversation, history_tokens = bookings.begin_turn(job, session, now)
         turn = Turn(conversation, conversation.turns, job, history_tokens)
         steered_turns, conversation.steered_turns = conversation.steered_turns, 0
@@ -113,7 +117,12 @@ class Hold:
     def placed(self, turn: Turn, lease: Lease) -> None:
         turn.lease, bookings = lease, self.bookings
         if bookings.is_latest(turn.conversation, turn.number):
-            bookings.book(turn.conversation, bookings.room(lease.replica))
+            conversation, room = turn.conversation, bookings.room(lease.replica)
+            # A first turn's room matters only beside another's, and booking it is costly.
+            if room.booked or conversation.replica:
+                bookings.book(conversation, room)
+            else:
+                conversation.replica = lease.replica
             bookings.report(turn.conversation, 0)
 
     def ended(self, turn: Turn, now: float, cached_tokens: int | None = None) -> None:
