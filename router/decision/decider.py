@@ -114,7 +114,7 @@ class Decider:
         caller, models = decision.caller, self.fleet.models
         missed = None
         if name and (caller.models is None or name in caller.models):
-            missed = await self.inquiries.begin(caller.tenant, name)
+            missed = await self.inquiries.begin(caller.tenant, name, decision.tried)
         bases = [model for model in models.values() if model.name == model.base]
         if missed is None or not bases:
             raise eligibility.unknown_model(self.fleet, caller, name)

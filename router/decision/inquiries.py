@@ -7,12 +7,12 @@ say. But most are mistakes, which must neither flood the fleet nor leave anythin
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 from router.prompt.chain import digest
 
 _AT_ONCE = 8
-_PROMPT_REFUSAL_S = 0.25  # a replica that takes longer than this is serving the request
+_PROMPT_REFUSAL_S = 0.075  # a replica that takes longer than this is serving the request
 _REMEMBERED_FOR_S, _REMEMBERED_NAMES = 2.0, 1024
 _MISSES_PER_S, _MISSES_IN_A_BURST = 2, 16  # for each tenant
 
@@ -24,8 +24,9 @@ class Inquiries:
         self._answers: OrderedDict[int, tuple[bool, float]] = OrderedDict()
         self._paid_until: dict[str, float] = {}  # by tenant; each miss moves it on
 
-    async def begin(self, tenant: str, name: str) -> Callable[[], None] | None:
-        """None if the fleet must not be asked. Otherwise, call the result if no replica knew."""
+    async def begin(self, tenant: str, name: str, tried: Sized) -> Callable[[], None] | None:
+        """None if the fleet must not be asked. Otherwise, call the result if no replica knew.
+        `tried` grows with each replica that the request is sent to."""
         key, loop = digest(name), asyncio.get_running_loop()
         turn: asyncio.Future[None] = loop.create_future()
 
@@ -35,15 +36,17 @@ class Inquiries:
             self._remember(key, is_served=False)
             turn.cancel()
 
-        def not_refused() -> None:
-            if turn.cancel():
+        def not_refused(tried_before: int) -> None:
+            if len(tried) > tried_before:
+                loop.call_later(_PROMPT_REFUSAL_S, not_refused, len(tried))
+            elif turn.cancel():
                 self._remember(key, is_served=True)
 
         if (may_ask := self._foregone(tenant, key)) is None:
             await self._turns.acquire()
             turn.add_done_callback(lambda _: self._turns.release())
             if (may_ask := self._foregone(tenant, key)) is None:
-                loop.call_later(_PROMPT_REFUSAL_S, not_refused)
+                loop.call_later(_PROMPT_REFUSAL_S, not_refused, 1)
                 return missed
             turn.cancel()
         return missed if may_ask else None
