@@ -78,7 +78,7 @@ def test_every_locust_user_reports_its_times_apart(locust, tmp_path):
             "-r",
             8,
             "-t",
-            "4s",
+            "8s",
             "--trace",
             tmp_path / "trace",
             "--csv",

@@ -179,9 +179,12 @@ async def test_a_router_that_runs_out_of_files_refuses_the_excess_and_blames_no_
     router = await asyncio.to_thread(stack.enter_context, starting)
     resource.prlimit(router.process.pid, resource.RLIMIT_NOFILE, (256, 256))
     replica.fault, body = hold, chat("air", stream=True)
-    replies = await asyncio.gather(
-        *(stack.http.post(router.url + CHAT, json=body) for _ in range(175))
-    )
+    replies = []
+    # A wave of silent connections that outnumbered the files kept back would be reset, not answered.
+    for _ in range(11):
+        replies += await asyncio.gather(
+            *(stack.http.post(router.url + CHAT, json=body) for _ in range(16))
+        )
     refusals = [(await reply.json())["error"] for reply in replies if reply.status != 200]
     done.set()
     for reply in replies:
