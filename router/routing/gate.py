@@ -72,9 +72,9 @@ class Gate:
         if not (slots.is_known or flow.is_outranked):
             return float("inf")
         count = slots.count
-        spare = max(_MIN_SPARE_REQUESTS, depth * self._backlog_s * count / replica.request_s)
-        if depth > 1:
-            spare = max(spare, count)  # all its running requests may end in one step
+        # A whole round is enough even if all its running requests end in one step.
+        rounds = 1 if depth > 1 else min(1, self._backlog_s / replica.request_s)
+        spare = max(_MIN_SPARE_REQUESTS, rounds * count)
         if replica.requests >= count + spare and not (slots.is_known and slots.was_full):
             self.ask_for_report(replica)
             count = slots.doubt(now)

@@ -199,6 +199,15 @@ def test_a_queue_of_plain_requests_is_not_emptied_onto_the_first_replica_with_ro
     assert max(counts) - min(counts) <= 1 and rig.dispatcher.queue
 
 
+def test_quick_requests_in_the_past_do_not_open_a_full_engine():
+    rig = Rig(1)
+    rig.place((0, 64)).close(now=0.002)
+    for n in range(16):
+        rig.place((n, 64), shows_first_token=False)
+    report(rig.replicas[0], running=8, waiting=8)
+    assert not rig.dispatcher.gate.has_room(rig.replicas[0], Need(Flow()), 0)
+
+
 def test_a_replica_whose_limit_is_not_known_does_not_draw_the_whole_queue():
     rig = Rig(2)
     for n in range(20):
