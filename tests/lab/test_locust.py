@@ -5,6 +5,7 @@ import pytest
 
 from router.lab import processes
 from router.lab.engine.scheduler import EngineSpec
+from router.lab.workloads.generators import WORKLOADS
 from tests.rig import ROOT
 
 
@@ -70,13 +71,15 @@ def test_every_locust_user_reports_its_times_apart(locust, tmp_path):
     (tmp_path / "trace").write_text(
         '{"timestamp": 0, "input_length": 600, "output_length": 4, "hash_ids": [1, 2]}'
     )
+    # Locust leaves a class out unless there is a user for each.
+    workloads = (*WORKLOADS, "trace")
     run(
         locust(
             "--headless",
             "-u",
-            8,
+            len(workloads),
             "-r",
-            8,
+            len(workloads),
             "-t",
             "8s",
             "--trace",
@@ -87,7 +90,6 @@ def test_every_locust_user_reports_its_times_apart(locust, tmp_path):
             0.1,
         )
     )
-    workloads = ("documents", "chat", "agents", "hot", "one-document", "unique", "tenants", "trace")
     kinds = ("first token", "per token", "total", "token reuse %")
     assert {(name, kind) for name in workloads for kind in kinds} <= rows_of(tmp_path / "out")
 
