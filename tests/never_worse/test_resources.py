@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from router.lab.workloads.words import text_of
+from tests.rig.faults import cut_long_json
 from tests.rig.stack import CHAT, TENANTS, TOKEN, chat, key, open_stream, until
 
 if sys.version_info >= (3, 14):
@@ -134,15 +135,7 @@ async def test_a_stream_to_http_1_0_ends_with_the_connection(stack, replica, is_
 
 
 async def test_a_long_json_reply_that_is_cut_resets_an_http_1_0_client(stack, replica):
-    async def cut(request):
-        response = web.StreamResponse(headers={"Content-Type": "application/json"})
-        await response.prepare(request)
-        await response.write(b"[" + b"1," * (1 << 20))
-        await asyncio.sleep(0.2)
-        request.transport.abort()
-        return response
-
     router = await stack.router([replica])
-    replica.fault = cut
+    replica.fault = cut_long_json
     with pytest.raises(ConnectionResetError):
         await http_1_0(router, chat(1))

@@ -6,6 +6,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from tests.rig.faults import cut_long_json
 from tests.rig.stack import CHAT, TOKEN, chat, open_stream, until
 
 
@@ -237,16 +238,8 @@ async def test_a_drain_finishes_streams_and_cuts_those_past_the_deadline(stack):
 
 
 async def test_a_long_json_reply_that_is_cut_does_not_look_whole(stack):
-    async def cut(request):
-        response = web.StreamResponse(headers={"Content-Type": "application/json"})
-        await response.prepare(request)
-        await response.write(b"[" + b"1," * (1 << 20))
-        await asyncio.sleep(0.1)
-        request.transport.abort()
-        return response
-
     replica = await stack.replica()
     router = await stack.router([replica])
-    replica.fault = cut
+    replica.fault = cut_long_json
     with pytest.raises(aiohttp.ClientPayloadError):
         await router.post(chat(1))
