@@ -27,8 +27,9 @@ class FairShares:
             weights[conversation.tenant] = conversation.weight
             conversations += 1
         wanting = {conversation.tenant: conversation.weight for conversation in held}
-        tokens, weight = float(used.total()), sum((weights | wanting).values())
-        self._is_shared = len(weights | wanting) > 1
+        all_weights = weights | wanting
+        tokens, weight = float(used.total()), sum(all_weights.values())
+        self._is_shared = len(all_weights) > 1
         self._typical = tokens / max(1, conversations)
         for tenant in sorted(weights.keys() - wanting, key=lambda t: used[t] / weights[t]):
             if (
