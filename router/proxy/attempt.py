@@ -3,8 +3,6 @@
 import time
 from collections import deque
 
-from aiohttp import StreamReader
-
 from router.api.events import opening_error, split_comments
 from router.decision.decision import Decision
 from router.decision.request import RANK_HEADER
@@ -28,7 +26,7 @@ class Attempt:
                  "reply", "server")  # fmt: skip
 
     head: ReplyHead
-    payload: StreamReader
+    payload: Connection
     first: bytes  # what `start` has read of the reply's body
     is_stream: bool
 
@@ -75,8 +73,8 @@ class Attempt:
             if self.aborted or not await self._ask(fresh, header_lines):
                 fresh.abort()
                 return self.aborted or "reset"
-        self.is_stream = self.head.headers.get("Content-Type", "").startswith("text/event-stream")
-        self.is_stream &= self.head.code < 300
+        content_type = self.head.headers.get(b"content-type", b"")
+        self.is_stream = content_type.startswith(b"text/event-stream") and self.head.code < 300
         try:
             self.first = self.payload.read_nowait()
             if not (self.payload.at_eof() or self.is_stream):
@@ -121,7 +119,7 @@ class Attempt:
     def abort(self, cause: Cause) -> None:
         self.aborted = self.aborted or cause
         if self._connection is not None:
-            self._connection.cut()
+            self._connection.abort()
 
     def close(self) -> None:
         """A connection with a reply still on it is dropped, which makes vLLM stop generating."""

@@ -62,8 +62,8 @@ def upstream_headers(
 
 def reply_headers(head: ReplyHead) -> list[tuple[bytes, bytes]]:
     skipped = _NOT_SENT_BACK
-    if connection := head.headers.get("Connection"):
-        skipped |= _named_in(connection)
+    if connection := head.headers.get(b"connection"):
+        skipped |= _named_in(connection.decode(errors="replace"))
     return [header for header in head.raw_headers if header[0].lower() not in skipped]
 
 

@@ -60,8 +60,8 @@ async def _stream(attempt: Attempt) -> web.StreamResponse:
     decision, reply, record = attempt.decision, attempt.reply, attempt.reply.record
     api, salt, head = decision.request.route.api, decision.parsed.salt, attempt.head
     headers = reply_headers(head)
-    if not attempt.is_stream and (length := head.headers.get("Content-Length")):
-        headers.append((b"Content-Length", length.encode()))
+    if not attempt.is_stream and (length := head.headers.get(b"content-length")):
+        headers.append((b"Content-Length", length))
     response = await reply.open(head.code, headers)
     both_chunked = head.chunked and "Transfer-Encoding" in response.headers
     chunk, attempt.first = attempt.first, b""
@@ -95,5 +95,4 @@ async def _stream(attempt: Attempt) -> web.StreamResponse:
 
 def _ends_early(attempt: Attempt, ending: bytes) -> bool:
     """With neither a length nor chunking, only its last event shows that a stream is whole."""
-    framed = attempt.head.chunked or "Content-Length" in attempt.head.headers
-    return attempt.is_stream and not framed and not events.has_last_event(ending)
+    return attempt.is_stream and not attempt.head.is_framed and not events.has_last_event(ending)
