@@ -5,7 +5,7 @@ import gc
 import sys
 import time
 
-_BUSY_S = 0.004  # of paced work in one turn
+_BUSY_S = 0.006  # of paced work in one turn
 _YOUNG_EVERY_S = 0.05
 _FULL_EVERY_S = 600.0
 
@@ -16,24 +16,33 @@ class Pacer:
     def __init__(self, per_turn: int = 1) -> None:
         self._places = asyncio.Semaphore(per_turn)
         self._spent_s = 0.0
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether work should wait for `turn`, where it would rather not."""
-        return self._spent_s > _BUSY_S or self._places.locked()
+        self._waiting = 0
+        self.is_busy = False  # work should wait for `turn`, where it would rather not
 
     def note_work(self, seconds: float) -> None:
-        if not self._spent_s:
-            asyncio.get_running_loop().call_soon(self._begin_turn)
-        self._spent_s += seconds + 1e-9
+        """Work is added up across turns until it matters, which spares most turns a callback."""
+        before, self._spent_s = self._spent_s, self._spent_s + seconds
+        if self._spent_s > _BUSY_S / 2:
+            if before <= _BUSY_S / 2:
+                asyncio.get_running_loop().call_soon(self._begin_turn)
+            self._judge()
 
     async def turn(self) -> None:
         """Returns to `per_turn` callers in each turn of the loop, first come first served."""
-        async with self._places:
-            await asyncio.sleep(0)
+        self._waiting += 1
+        try:
+            async with self._places:
+                await asyncio.sleep(0)
+        finally:
+            self._waiting -= 1
+            self._judge()
 
     def _begin_turn(self) -> None:
         self._spent_s = 0.0
+        self._judge()
+
+    def _judge(self) -> None:
+        self.is_busy = self._spent_s > _BUSY_S or self._waiting > 0
 
 
 async def collect_garbage() -> None:

@@ -4,7 +4,8 @@ They use only their arguments, so any process can run them.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 from router.api.errors import ApiError
 from router.api.routes import RESPONSES, Route
@@ -22,8 +23,7 @@ class UnknownModel(Exception):
     """Carries the name that was asked for."""
 
 
-@dataclass(slots=True)
-class ParsedBody:
+class ParsedBody(msgspec.Struct):
     model: str  # its first name, which is safe as a label
     prompt: Prompt
     fallback: Fallback | None = None

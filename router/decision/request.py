@@ -1,7 +1,8 @@
 """A request as any front end hands it over."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+
+import msgspec
 
 from router.api.routes import Route
 from router.decision.buffers import BodyBuffer
@@ -10,8 +11,7 @@ from router.telemetry.record import Record
 RANK_HEADER = "X-data-parallel-rank"
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct):
     route: Route
     headers: Mapping[str, str]  # names in any case
     # Fills the buffer. It is called only once the caller is known and within its limits.

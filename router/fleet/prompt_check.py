@@ -13,6 +13,7 @@ from itertools import product
 from typing import Any
 
 import aiohttp
+import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from router.fleet.tokenizer_files import templates_in
@@ -126,7 +127,8 @@ class Prober:
 
 def agrees(encoder: Encoder, samples: list[Sample], kwargs: dict[str, Any] | None = None) -> bool:
     for sample in samples:
-        chat = replace(sample.chat, variables=sample.chat.variables | (kwargs or {}))
+        variables = sample.chat.variables | (kwargs or {})
+        chat = msgspec.structs.replace(sample.chat, variables=variables)
         try:
             text = encoder.render(chat)
         except Exception:  # noqa: BLE001 - a template can raise anything

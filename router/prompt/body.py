@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Callable
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import msgspec
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode = msgspec.json.Decoder().decode
+_join = msgspec.json.Encoder().encode
 
 _TOO_DEEP = "The request body is nested too deeply."
 
@@ -19,7 +21,7 @@ class BadBody(ValueError):
 class Body:
     """Reads a body as vLLM does: UTF-16, a BOM and NaN are accepted, and the last key wins."""
 
-    __slots__ = ("_given", "_rewritten", "_values", "changed", "get", "raw")
+    __slots__ = ("_changed", "_given", "_values", "changed", "get", "raw")
 
     get: Callable[..., Any]  # a field's value, or the default if it is absent or null
 
@@ -32,7 +34,7 @@ class Body:
             raise BadBody("The request body must be a JSON object.")
         self.raw, self.changed = raw, False
         self._values: dict[str, Any] = values
-        self._rewritten: set[str] = set()
+        self._changed: list[str] = []
         if None in values.values():
             values = {name: value for name, value in values.items() if value is not None}
         self._given = values  # those that are not null
@@ -41,15 +43,20 @@ class Body:
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
+    def among(self, names: frozenset[str]) -> frozenset[str]:
+        """Those of the names that it has."""
+        return names.intersection(self._values)
+
     def set(self, name: str, value: Any) -> None:
         self._values[name] = self._given[name] = value
-        self._rewritten.add(name)
+        self._changed.append(name)
         self.changed = True
 
     def drop(self, name: str) -> None:
         if name in self._values:
             del self._values[name]
             self._given.pop(name, None)
+            self._changed.append(name)
             self.changed = True
 
     def encode(self) -> bytes:
@@ -57,19 +64,24 @@ class Body:
         try:
             as_sent = _split(self.raw)
         except (msgspec.MsgspecError, ValueError, RecursionError):
-            as_sent = {}
-        parts: list[bytes | memoryview] = []
-        for name, value in self._values.items():
-            is_kept = name in as_sent and name not in self._rewritten
-            written = memoryview(as_sent[name]) if is_kept else _encode(value)
-            parts += (b"," if parts else b"{", _encode(name), b":", written)
-        parts.append(b"}" if parts else b"{}")
-        return b"".join(parts)
+            return _encode_leniently(self._values)
+        for name in self._changed:
+            if name in self._values:
+                as_sent[name] = msgspec.Raw(_encode(self._values[name]))
+            else:
+                as_sent.pop(name, None)
+        return _join(as_sent)
 
 
 def _encode(value: Any) -> bytes:
+    return (
+        encode_basestring_ascii(value).encode() if type(value) is str else _encode_leniently(value)
+    )
+
+
+def _encode_leniently(value: Any) -> bytes:
     try:
-        return json.dumps(value).encode()
+        return json.dumps(value, separators=(",", ":")).encode()
     except RecursionError:
         raise BadBody(_TOO_DEEP) from None
 

@@ -2,8 +2,8 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 STRIDE = 64  # tokens per fingerprint
@@ -13,8 +13,7 @@ TOKEN_BYTES = 4  # a packed token id; also the bytes of text that count as one t
 _STRIDE_BYTES = STRIDE * TOKEN_BYTES
 
 
-@dataclass(slots=True)
-class Prompt:
+class Prompt(msgspec.Struct, gc=False):
     """All that routing knows of a request's text."""
 
     chain: bytes = b""  # one fingerprint per stride, each covering everything before it
@@ -29,11 +28,16 @@ class Prompt:
 
 
 def digest(*fields: str) -> int:
+    return xxh3_64_intdigest(framed(*fields))
+
+
+def framed(*fields: str) -> bytes:
+    """Each field carries its length, so that ("ab", "c") and ("a", "bc") differ."""
     data = b""
     for field in fields:
         encoded = field.encode("utf-8", "surrogatepass")
         data += b"%d:%b" % (len(encoded), encoded)
-    return xxh3_64_intdigest(data)
+    return data
 
 
 def pack(token_ids: Sequence[int]) -> bytes:

@@ -1,10 +1,12 @@
 """A model's tokenizer and its way of rendering chats: from an input to text and to token ids."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
 
 from router.prompt.inputs import Chat, Input, Tick, template_variables, unlimited
 from router.prompt.layouts import BuiltIn, guess_layout
@@ -80,7 +82,7 @@ class Encoder:
         if renderer is None:
             raise NoTemplate
         if chat.low_effort_variables is not None and not self._has_effort_none:
-            chat = replace(chat, variables=chat.low_effort_variables)
+            chat = msgspec.structs.replace(chat, variables=chat.low_effort_variables)
         return renderer.render(chat, tick)
 
     def token_ids(self, source: Input, tick: Tick = unlimited) -> list[int]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from xxhash import xxh3_64_intdigest
@@ -17,6 +18,7 @@ from router.prompt.chain import (
     chain_of,
     digest,
     fingerprint_at,
+    framed,
     pack,
 )
 from router.prompt.conversation import content_of, normalise
@@ -41,7 +43,7 @@ PLAIN_OPENING_TOKENS = 1024  # stands for "the first user message" in a prompt w
 _END_CHARS = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Model:
     name: str
     base: str  # the name itself, unless this is a LoRA adapter
@@ -50,6 +52,16 @@ class Model:
     @property
     def scheme(self) -> str:
         return self.tokenizer.scheme if self.tokenizer else BYTES_SCHEME
+
+    def root(self, salt: str) -> int:
+        """What its chains start from: `digest(base, name, salt, scheme)`, at a third of the cost."""
+        names, scheme = self._framed
+        encoded = salt.encode("utf-8", "surrogatepass")
+        return xxh3_64_intdigest(b"%b%d:%b%b" % (names, len(encoded), encoded, scheme))
+
+    @cached_property
+    def _framed(self) -> tuple[bytes, bytes]:
+        return framed(self.base, self.name), framed(self.scheme)
 
 
 class Fingerprinter:
@@ -84,7 +96,7 @@ class Fingerprinter:
     ) -> tuple[Prompt, Fallback | None]:
         fallback: Fallback | None = "no_tokenizer"
         if model.tokenizer:
-            root = digest(model.base, model.name, salt, model.scheme)
+            root = model.root(salt)
             try:
                 return self._by_tokens(self._encoders[model.tokenizer], source, root, tick), None
             except OutOfTime:

@@ -1,8 +1,9 @@
 """What a request asks the model to read, in one form for every API."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
 
 Message = dict[str, Any]
 MediaKind = Literal["image", "audio", "video"]
@@ -40,13 +41,12 @@ class Media(NamedTuple):
     filled_tokens: int  # of the filler that stands in for it
 
 
-@dataclass(slots=True)
-class Chat:
+class Chat(msgspec.Struct):
     """Messages in the shape of the chat completions API, before the template."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
-    variables: dict[str, Any] = field(default_factory=dict)
+    variables: dict[str, Any] = {}
     # The Messages API moves inline system messages to the front if the template refuses them.
     may_hoist_system: bool = False
     # Where it disables thinking, these are the variables for a template with no effort `none`.
@@ -55,8 +55,7 @@ class Chat:
     media: Sequence[Media] = ()  # what the stand-ins among the messages have replaced
 
 
-@dataclass(slots=True)
-class Input:
+class Input(msgspec.Struct):
     content: Chat | str | list[int]
     add_special_tokens: bool = False
     keep_first: int | None = None

@@ -6,10 +6,11 @@ front. That is all that routing needs, so a maker's fixed prose is replaced by f
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from router.prompt import harmony
 from router.prompt.conversation import hoist_system, normalise

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -33,6 +34,7 @@ _SAFE_ATTRIBUTES = {
     ),
 }
 _END_MARK = "WARMROUTE_END_OF_FINAL_MESSAGE "
+_TICK = nodes.EnvironmentAttribute("tick")
 _role = itemgetter("role")
 
 
@@ -46,9 +48,41 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Compiler(CodeGenerator):
+    """Reads a plain dict's key in place. `message.role` is the commonest step of any template, and
+    a call into the sandbox for each is most of the cost of rendering a long history."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        if isinstance(node.node, nodes.Name) and node.attr not in _DICT_ATTRIBUTES:
+            self._read_key(node.node, node.attr, "getattr", frame)
+        else:
+            super().visit_Getattr(node, frame)
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        if isinstance(node.node, nodes.Name) and isinstance(key, str):
+            self._read_key(node.node, key, "getitem", frame)
+        else:
+            super().visit_Getitem(node, frame)
+
+    def visit_ExprStmt(self, node: nodes.ExprStmt, frame: Frame) -> None:
+        if node.node == _TICK:
+            self.writeline("environment.tick()", node)
+        else:
+            super().visit_ExprStmt(node, frame)
+
+    def _read_key(self, name: nodes.Name, key: str, otherwise: str, frame: Frame) -> None:
+        self.write(f"(owner[{key!r}] if type(owner := ")
+        self.visit(name, frame)
+        self.write(f") is dict and {key!r} in owner else environment.{otherwise}(owner, {key!r}))")
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = _Compiler
+    tick: Tick
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # `message.role` is the commonest step, and Jinja's own way raises an exception for each.
+        # Jinja's own way raises an exception for each key that is read as an attribute.
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -79,12 +113,10 @@ class ChatTemplate:
         now: Callable[[], datetime],
         as_parts: bool | None = None,
     ) -> None:
-        self._tick: Tick = unlimited
-        sandbox = _Sandbox(
+        self._sandbox = sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
         sandbox.filters["tojson"] = _to_json
-        sandbox.filters["warmroute_tick"] = jinja2.pass_context(lambda _, __: self._tick())
         sandbox.globals.update(
             variables,
             raise_exception=_raise_exception,
@@ -109,7 +141,7 @@ class ChatTemplate:
         continues = chat.variables.get("continue_final_message")
         if continues:
             _mark_end(conversation[-1])
-        self._tick = tick
+        self._sandbox.tick = tick
         template = self._template
         variables = {"documents": None, **template.globals, "tools": chat.tools, **chat.variables}
         variables["messages"] = conversation
@@ -138,8 +170,7 @@ def _insert_ticks(tree: nodes.Template) -> None:
     """Every loop pass and macro call ticks, so that no template can hold the event loop."""
     for node in list(tree.find_all((nodes.For, nodes.Macro))):
         assert isinstance(node, nodes.For | nodes.Macro)
-        tick = nodes.Filter(nodes.Const(None), "warmroute_tick", [], [], None, None)
-        node.body.insert(0, nodes.ExprStmt(tick).set_lineno(node.lineno))
+        node.body.insert(0, nodes.ExprStmt(_TICK, lineno=node.lineno))
 
 
 def _fails_on_inline_system(source: str) -> bool:

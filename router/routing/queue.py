@@ -4,9 +4,10 @@ import heapq
 from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal, NamedTuple, TypeVar
+
+import msgspec
 
 from router.prompt.chain import Prompt
 from router.routing.constraint import Constraint
@@ -37,11 +38,10 @@ class Flow(NamedTuple):
     is_outranked: bool = False  # some of them are of a higher class
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(msgspec.Struct, eq=False):
     prompt: Prompt
-    constraint: Constraint = Constraint()  # noqa: RUF009 - immutable
-    flow: Flow = field(default_factory=Flow)
+    constraint: Constraint = Constraint()
+    flow: Flow = Flow()
     indexed: bool = True
     shows_first_token: bool = True
     is_pinned: bool = False  # it refers to a response that one replica has stored

@@ -1,12 +1,11 @@
 """What is known of one request. It holds no prompt, key or salt, so any of it may be shown."""
 
-from dataclasses import dataclass
+import msgspec
 
 CLIENT_GONE = 499
 
 
-@dataclass(slots=True)
-class Record:
+class Record(msgspec.Struct, gc=False):
     request_id: str
     started_at: float
     route: str = "other"

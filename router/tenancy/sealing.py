@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from router.prompt.body import BadBody, Body
@@ -16,12 +17,14 @@ _GUARDED_FIELDS = {
     "mm_payload": "mm_payload",
     "priority": "priority",
 }
-_FIELDS_WITH_PARTS = ("messages", "input", "previous_input_messages", "query", "queries",
-                      "documents", "items", "text_1", "text_2", "data_1", "data_2")  # fmt: skip
-_KEYS_WITH_PARTS = ("content", "output")
+_GUARDED_NAMES = frozenset((*_GUARDED_FIELDS, "vllm_xargs"))
+_FIELDS_WITH_PARTS = frozenset(
+    ("messages", "input", "previous_input_messages", "query", "queries", "documents", "items",
+     "text_1", "text_2", "data_1", "data_2")
+)  # fmt: skip
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class CacheSpace:
     """The cache space that a caller's requests live in."""
 
@@ -31,6 +34,11 @@ class CacheSpace:
     epoch: int
     user: str
     allow: frozenset[str]
+
+    @cached_property
+    def salt(self) -> str:
+        """For the usual request, which names no user and brings no salt of its own."""
+        return derive_salt(self.secret, self.scope, self.name, self.epoch, "", "")
 
     def __repr__(self) -> str:
         return f"CacheSpace({self.scope}, {self.name!r})"
@@ -51,20 +59,27 @@ def seal(body: Body, space: CacheSpace, tick: Tick, needs_user: bool = True) -> 
             )
     if space.scope == "request":
         salt = secrets.token_hex(32)
-    else:
+    elif user or client_salt:
         salt = derive_salt(space.secret, space.scope, space.name, space.epoch, user, client_salt)
+    else:
+        salt = space.salt
     body.set("cache_salt", salt)
 
-    closed = [field for field, needs in _GUARDED_FIELDS.items() if needs not in space.allow]
+    if body.among(_GUARDED_NAMES):
+        _drop_guarded(body, space.allow)
+    for field in body.among(_FIELDS_WITH_PARTS):
+        if _namespace_media(value := body.get(field), salt, tick):
+            body.set(field, value)
+    return salt
+
+
+def _drop_guarded(body: Body, allow: frozenset[str]) -> None:
+    closed = [field for field, needs in _GUARDED_FIELDS.items() if needs not in allow]
     for field in closed:
         body.drop(field)
     extra = body.get("vllm_xargs")
     if isinstance(extra, dict):
         body.set("vllm_xargs", {key: value for key, value in extra.items() if key not in closed})
-    for field in _FIELDS_WITH_PARTS:
-        if field in body and _namespace_media(value := body.get(field), salt, tick):
-            body.set(field, value)
-    return salt
 
 
 def _user_in(body: Body) -> str:
@@ -77,15 +92,18 @@ def _user_in(body: Body) -> str:
 def _namespace_media(value: Any, salt: str, tick: Tick) -> bool:
     """vLLM's media caches have no salt and trust a part's `uuid`. Says if any was changed."""
     changed = False
-    pending = [value]
+    pending = [[value]]
     while pending:
-        tick()
-        item = pending.pop()
-        if type(item) is list:
-            pending += item
-        elif type(item) is dict:
-            if item.get("uuid") is not None:
-                item["uuid"] = media_id(salt, str(item["uuid"]))
-                changed = True
-            pending += [item[k] for k in _KEYS_WITH_PARTS if type(item.get(k)) in (list, dict)]
+        for item in pending.pop():
+            if type(item) is dict:
+                if len(item) == 2 and type(item.get("content")) is str and "role" in item:
+                    continue  # plain text, as most messages are
+                if item.get("uuid") is not None:
+                    item["uuid"] = media_id(salt, str(item["uuid"]))
+                    changed = True
+                pending.append([item.get("content"), item.get("output")])
+                tick()
+            elif type(item) is list:
+                pending.append(item)
+                tick()
     return changed
