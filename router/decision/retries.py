@@ -54,6 +54,8 @@ class Retries:
         """
         decision.attempt_failed()
         decline = self._decline(decision, cause, status, reply[:4096])
+        record, why = decision.request.record, decline or cause or f"status {status}"
+        record.failed_attempts += ((record.replica, why, time.monotonic() - record.started_at),)
         if decline:
             choices = self._after_decline(decision, decline)
         elif cause != "shutdown" and (cause or status in _SERVER_FAULTS):

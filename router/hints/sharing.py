@@ -57,6 +57,7 @@ class Sharing:
         if self._turns:
             self.peers.on_leave = self._turns.peer_left
         self.is_up: bool | None = None  # None until the first attempt ends
+        self.problem = ""  # why it was last away
         self._snapshots = Snapshots(
             self._keys, self._placer, self.peers, self.outbox, metrics.hints
         )
@@ -114,10 +115,10 @@ class Sharing:
             log.warning("Redis at %s is back", self._address)
         elif not is_up and self.is_up is not False:
             # redis-py's messages can end in a client's repr, with its settings.
-            cause = f"{type(error).__name__}: {str(error).partition('<')[0][:120]}"
+            self.problem = f"{type(error).__name__}: {str(error).partition('<')[0][:120]}"
             log.warning(
                 "Redis at %s is away (%s); routing by the ring and what this router knows",
-                *(self._address, cause),
+                *(self._address, self.problem),
             )
         self.is_up = is_up
         if isinstance(self._placer.policy, Warm):

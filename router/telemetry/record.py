@@ -16,6 +16,7 @@ class Record(msgspec.Struct, gc=False):
     replica: str = ""
     reason: str = ""
     attempts: int = 0
+    failed_attempts: tuple[tuple[str, str, float], ...] = ()  # replica, cause and seconds by then
     routing_s: float | None = None
     hold_s: float | None = None
     queue_s: float | None = None

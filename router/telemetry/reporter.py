@@ -35,11 +35,13 @@ class Reporter:
     def __init__(self, metrics: Metrics) -> None:
         self.metrics = metrics
         self.recent: deque[Record] = deque(maxlen=50)
+        self.unread: deque[Record] = deque(maxlen=50_000)  # the status page takes them each second
         self.drifting: dict[str, bool] = {}
         self._windows: defaultdict[str, _Window] = defaultdict(_Window)
 
     def finished(self, record: Record) -> None:
         self.metrics.observe(record)
+        self.unread.append(record)
         if record.replica:
             self.recent.append(record)
         if record.exact and record.reported_tokens:
