@@ -17,7 +17,8 @@ from pydantic import (
 )
 from yarl import URL
 
-from router.config.base import Section, as_list
+from router.config.base import Port, Section, as_list
+from router.config.picker import PickerSettings
 from router.config.tenants import CanarySettings, IngressSettings, TenantSettings
 from router.routing.dispatch import QueueLimits
 from router.routing.outliers import EjectionRules
@@ -29,7 +30,6 @@ MIN_SECRET_CHARS = 32
 REDIS_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel", "redis+cluster",
                  "rediss+cluster")  # fmt: skip
 
-Port = Annotated[int, Field(ge=0, le=65535)]
 Strings = Annotated[list[str], BeforeValidator(as_list)]
 
 
@@ -70,6 +70,8 @@ class ModelSettings(Section):
 
 class KubernetesSettings(Section):
     services: Strings = []
+    inference_pool: str | None = None
+    pod_roles: bool = False
     namespace: str | None = None
     port: str | None = None
     scheme: Literal["http", "https"] = "http"
@@ -159,6 +161,7 @@ class Settings(Section):
     host: str = "127.0.0.1"
     port: Port = 8000
     admin_port: Port = 9000
+    picker: PickerSettings = PickerSettings()
     policy: Annotated[PolicyName, BeforeValidator(_lower)] = "warm"
     decision_headers: bool = False
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = (
@@ -239,6 +242,11 @@ class Settings(Section):
             problems.append("ingress: it names tenants, so list them under `tenants`")
         if self.port == self.admin_port != 0:
             problems.append("admin_port: it must differ from port")
+        taken = {self.port, self.admin_port}
+        for name, port in (("port", self.picker.port), ("health_port", self.picker.health_port)):
+            if port and port in taken:
+                problems.append(f"picker.{name}: it must differ from the router's other ports")
+            taken.add(port or 0)
         if self.limits.buffered_bytes < self.limits.body_bytes:
             problems.append("limits.buffered_bytes: it must be at least limits.body_bytes")
         if problems:

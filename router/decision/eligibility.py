@@ -27,6 +27,10 @@ def job_for(fleet: Fleet, decision: Decision) -> Job:
             if fleet.may_return(constraint):
                 raise ApiError(503, "no_replica", f"Only older replicas are up, and {gap}.")
             raise ApiError(403, "route_not_isolated", f"This is closed to tenants: {gap}.")
+    if request.subset is not None:
+        constraint = constraint._replace(subset=request.subset)
+        if not fleet.candidates(constraint):
+            raise ApiError(503, "no_replica", "No replica in the gateway's subset can serve this.")
     if parsed.response_id:
         constraint = _at_holder(fleet, constraint, caller, parsed.response_id)
     elif RANK_HEADER in request.headers and caller.may("data_parallel_rank"):

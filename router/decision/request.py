@@ -6,6 +6,7 @@ import msgspec
 
 from router.api.routes import Route
 from router.decision.buffers import BodyBuffer
+from router.routing.constraint import Subset
 from router.telemetry.record import Record
 
 RANK_HEADER = "X-data-parallel-rank"
@@ -21,6 +22,7 @@ class Request(msgspec.Struct):
     response_id: str = ""  # the one in the path
     # Opens the client's stream if need be, and sends it a comment. None if the front end cannot.
     keep_alive: Callable[[], Awaitable[None]] | None = None
+    subset: Subset | None = None
 
     @property
     def has_body(self) -> bool:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _MISSED_FOR_S = 600  # how long a model whose servers have left is 503, not 404
 _TICK_S = 0.25
+_MOST_SELECTIONS = 1024  # a gateway may name another subset with each request
 
 
 class _Selection:
@@ -215,6 +216,8 @@ class Fleet:
         model = constraint.model
         key = model and (self.catalog.lists_with(model), self._loading_base(model)), constraint[1:]
         if key not in self._selections:
+            if constraint.subset is not None and len(self._selections) >= _MOST_SELECTIONS:
+                self._forget_selections()
             self._selections[key] = _Selection()
         self._selection_of[constraint] = self._selections[key]
         return self._selections[key]
@@ -222,7 +225,7 @@ class Fleet:
     def _meeting(
         self, constraint: Constraint, select: Callable[[list[Server], str], list[Server]]
     ) -> list[Replica]:
-        model, route, rank, holder, context_tokens, salted_since = constraint
+        model, route, rank, holder, context_tokens, salted_since, subset = constraint
         if route in self._settings.canary.trust_routes:
             route, salted_since = "", ()
         servers = [
@@ -230,6 +233,8 @@ class Fleet:
             for server in self.serving(model)
             if server.models.fits(context_tokens) and not predates(server.version, salted_since)
         ]
+        if subset is not None:
+            servers = [server for server in servers if (server.url.host, server.url.port) in subset]
 
         def is_meant(replica: Replica) -> bool:
             return rank in (None, replica.rank or 0) and holder in ("", replica.name)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 from router.api.errors import ApiError
+from router.api.headers import REQUEST_ID, request_id
 from router.api.routes import MODELS, Api, Route, find_route
 from router.decision.decider import Decider
 from router.decision.request import Request
@@ -40,7 +41,7 @@ class Proxy:
     recorder: TraceRecorder | None = None
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
-        record = Record(headers.request_id(http), time.monotonic())
+        record = Record(request_id(http.headers), time.monotonic())
         reply = Reply(http, record, self.options)
         self.mute_connections.heard_from(http)
         span, traceparent = self.tracing.start(http.headers) if self.tracing else (None, "")
@@ -82,7 +83,7 @@ class Proxy:
         if request.route is MODELS and (cards := self.decider.list_models(request)) is not None:
             record.status = 200
             listing = b'{"object":"list","data":[%b]}' % b",".join(cards)
-            own = {headers.REQUEST_ID: record.request_id}
+            own = {REQUEST_ID: record.request_id}
             return web.Response(body=listing, content_type="application/json", headers=own)
         decision = await self.decider.decide(request)
         try:

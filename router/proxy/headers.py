@@ -1,15 +1,11 @@
 """Which headers cross the router, in each direction."""
 
-import random
-import re
-
 from aiohttp import web
 
+from router.api.headers import REQUEST_ID, SENT_FOR_TENANTS, SENT_WITH_PRIORITY
 from router.decision.request import RANK_HEADER
 from router.proxy.wire.upstream import ReplyHead
 from router.tenancy.directory import Caller
-
-REQUEST_ID = "X-Request-Id"
 
 _HOP_BY_HOP = ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization",
                "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade")  # fmt: skip
@@ -19,20 +15,9 @@ _NOT_SENT_ON = frozenset(
     for name in (*_HOP_BY_HOP, "host", "content-length", "content-type", "content-encoding",
                  "accept-encoding", "expect", REQUEST_ID, RANK_HEADER)
 )  # fmt: skip
-# An ingress can carry a credential in any header, so a tenant's are chosen by name.
-_SENT_FOR_TENANTS = frozenset(
-    (b"accept", b"user-agent", b"origin", b"anthropic-version", b"anthropic-beta", b"openai-beta",
-     b"traceparent", b"tracestate", b"x-session-id")
-)  # fmt: skip
 _NOT_SENT_BACK = frozenset(
     name.lower().encode() for name in (*_HOP_BY_HOP, "content-length", "server", REQUEST_ID)
 )
-_SAFE_ID = re.compile(r"[A-Za-z0-9._:=+/-]{1,128}")
-
-
-def request_id(request: web.BaseRequest) -> str:
-    given = request.headers.get(REQUEST_ID)
-    return given if given and _SAFE_ID.fullmatch(given) else f"{random.getrandbits(128):032x}"
 
 
 def upstream_headers(
@@ -48,9 +33,7 @@ def upstream_headers(
         lines.append(b"traceparent: %b\r\n" % traceparent.encode())
     allowed = None
     if caller.space:
-        allowed = _SENT_FOR_TENANTS
-        if caller.may("priority"):
-            allowed |= {b"x-vllm-priority"}
+        allowed = SENT_WITH_PRIORITY if caller.may("priority") else SENT_FOR_TENANTS
         if router_key:
             lines.append(b"Authorization: Bearer %b\r\n" % router_key)
     for name, value in request.raw_headers:

@@ -1,13 +1,12 @@
 """Passes a replica's reply to the client, chunk by chunk, as fast as the client takes it."""
 
-import asyncio
 from collections import deque
 
 from aiohttp import web
 
 from router.api import events
 from router.api.errors import ApiError, quoted_error
-from router.api.redaction import withhold_echo
+from router.api.redaction import check_for_secrets, withhold_echo
 from router.api.usage import read_usage
 from router.proxy.attempt import Attempt
 from router.proxy.headers import reply_headers
@@ -19,7 +18,6 @@ _CUTS = {
     "frozen": "The replica stopped responding before its answer was complete.",
     "shutdown": "The router is shutting down, so this answer is incomplete.",
 }
-_SCAN_BYTES = 256 << 10
 
 
 async def relay(attempt: Attempt, router_key: bytes) -> web.StreamResponse:
@@ -30,7 +28,7 @@ async def relay(attempt: Attempt, router_key: bytes) -> web.StreamResponse:
         attempt.first,
     )
     if status >= 300:
-        await _check_for_secrets(status, body, decision.parsed.salt, router_key)
+        await check_for_secrets(status, body, decision.parsed.salt, router_key)
     elif attempt.is_stream or not (attempt.payload.at_eof() or reply.stream is not None):
         return await _stream(attempt)
     if reply.stream is not None:
@@ -39,21 +37,6 @@ async def relay(attempt: Attempt, router_key: bytes) -> web.StreamResponse:
     if status < 300:
         decision.saw_usage(read_usage(body))
     return reply.whole(status, reply_headers(attempt.head), body)
-
-
-async def _check_for_secrets(status: int, error: bytes, salt: bytes, router_key: bytes) -> None:
-    if not salt:
-        return
-    if status == 401:
-        raise ApiError(502, "upstream_key", "The replica refused the router's own key.")
-    overlap = len(salt) + len(router_key)
-    for start in range(0, len(error), _SCAN_BYTES):
-        if start:
-            await asyncio.sleep(0)  # an error can quote a whole prompt
-        if echo := withhold_echo(
-            status, error[start : start + _SCAN_BYTES + overlap], salt, router_key
-        ):
-            raise echo
 
 
 async def _stream(attempt: Attempt) -> web.StreamResponse:

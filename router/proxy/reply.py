@@ -8,8 +8,8 @@ from multidict import CIMultiDict
 
 from router.api.errors import ApiError
 from router.api.events import KEEP_ALIVE
+from router.api.headers import REQUEST_ID
 from router.api.routes import Api
-from router.proxy.headers import REQUEST_ID
 from router.proxy.wire.downstream import SENT, reset, send_ok
 from router.telemetry.record import Record
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from router.routing.replica import Replica
 
+Subset = frozenset[tuple[str | None, int | None]]  # servers, by host and port
+
 
 class Constraint(NamedTuple):
     """A request holds this and not a list of replicas, since the fleet changes while it waits."""
@@ -15,6 +17,7 @@ class Constraint(NamedTuple):
     holder: str = ""  # the name of the replica that has stored the response referred to
     context_tokens: int = 0  # the least context length that will do; one that some server has
     salted_since: tuple[int, ...] = ()  # the oldest vLLM that keeps such a request's salt
+    subset: Subset | None = None  # the only servers that a gateway may send it to
 
 
 # Gives the replicas that meet a constraint now. The caller must not change the list.
