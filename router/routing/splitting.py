@@ -1,0 +1,45 @@
+"""Says when a prompt's KV should come from another replica, and from which.
+
+Both rules begin with a lease that the policy has already booked on the replica that will answer. So
+a request waits in the queue before its first leg and never between two, and it can always fall back
+on that lease.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from router.routing.placement import Lease, Placer
+from router.routing.replica import Replica
+
+Role = Literal["prefill", "decode", "both"]
+
+SPLIT_ABOVE_TOKENS = 4096
+
+# Computing a prompt on a decoder stalls its streams, so a prefiller is worth a longer wait, up to
+# this. Past it the decoders help out, and then their backlog makes requests wait in the fair queue.
+_TIMES_AS_LONG, _MORE_S = 2, 5.0
+
+
+def book_prefill(
+    placer: Placer,
+    decode: Lease,
+    prefillers: Sequence[Replica],
+    now: float,
+    above_tokens: int = SPLIT_ABOVE_TOKENS,
+    unarrived_tokens: int = 0,
+) -> Lease | None:
+    """The prefill leg's lease, or None if the decoder should compute the prompt itself.
+
+    `unarrived_tokens` count as cached on the decoder, but another request has yet to bring them.
+    """
+    prompt, decoder = decode.prompt, decode.replica
+    if not prefillers or prompt.tokens - decode.cached + unarrived_tokens <= above_tokens:
+        return None
+    choice, held = placer.choose(prompt, prefillers)
+    prefiller = choice.replica
+    split_s = (prefiller.prefill + prompt.tokens - held) / prefiller.prefill_rate
+    # A decoder's own rate is measured on prompts that it was mostly spared.
+    unsplit_s = decoder.prefill / min(decoder.prefill_rate, prefiller.prefill_rate)
+    if split_s > _TIMES_AS_LONG * unsplit_s + _MORE_S:
+        return None
+    return placer.book(prompt, choice, held, now, decode.indexed, shows_first_token=True)
