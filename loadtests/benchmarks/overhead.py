@@ -9,6 +9,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import ceil
 from pathlib import Path
 from statistics import median
@@ -34,8 +35,10 @@ TINY = ["--rounds 1 --share 0.02 --text chinese"]
 SMG = "SMG cache_aware"
 OURS, FULL = "warmroute", "with tenants and Redis"
 BASELINES = {OURS: "baseline", FULL: "baseline with tenants and Redis"}
-AT_ONCE, CHUNKS = 8, 250
+STREAMED, LATENCY = "Streamed chunk", "Latency added at 32 KB"
+AT_ONCE, STREAMS, CHUNKS = 8, 32, 250
 REQUESTS = {1: 1200, 32: 500, 256: 100}  # in a round, by kilobytes
+UNSEEN = 150
 HISTORIES = {"256 KB": (256, 96), "1 MB": (1024, 32)}  # kilobytes, and requests in a round
 TURN_BYTES = 2048
 HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer acme"}
@@ -53,11 +56,14 @@ def bodies(passages: list[str], kilobytes: int, count: int, seen: float = 7 / 8)
     return [encode([("system", rng.choice(openings)), ("user", new)]) for new in questions]
 
 
-def turns(passages: list[str], kilobytes: int, count: int) -> list[bytes]:
-    """Each adds a message to one of a few histories, which are the same in every round."""
+def histories_of(passages: list[str], kilobytes: int) -> list[list[tuple[str, str]]]:
     roles = ["user", "assistant"] * (kilobytes * 1024 // TURN_BYTES // 2)
     seeded = (random.Random(f"{kilobytes} {n}") for n in range(AT_ONCE))
-    histories = [[(role, text(rng, TURN_BYTES, passages)) for role in roles] for rng in seeded]
+    return [[(role, text(rng, TURN_BYTES, passages)) for role in roles] for rng in seeded]
+
+
+def turns(passages: list[str], histories: list[list[tuple[str, str]]], count: int) -> list[bytes]:
+    """Each adds a message to one of a few histories, which are the same in every round."""
     added = (text(random.Random(), TURN_BYTES, passages) for _ in range(count))
     return [encode([*histories[n % AT_ONCE], ("user", new)]) for n, new in enumerate(added)]
 
@@ -99,32 +105,38 @@ async def compare(
 ) -> None:
     cpu: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     latency: dict[str, list[float]] = defaultdict(list)
-    requests = {kilobytes: ceil(share * count) for kilobytes, count in REQUESTS.items()}
-    some = ceil(share * 150)
+    makers = {
+        **{f"{kb} KB": (partial(bodies, passages, kb), n) for kb, n in REQUESTS.items()},
+        "32 KB, all new": (partial(bodies, passages, 32, seen=0), UNSEEN),
+        **{
+            f"2 KB added to {size}": (partial(turns, passages, histories_of(passages, kb)), n)
+            for size, (kb, n) in HISTORIES.items()
+        },
+        STREAMED: (partial(streams, CHUNKS), STREAMS),
+    }
+    some = ceil(share * UNSEEN)
     async with client.session() as http:
         # Routers take turns in a random order, so that the machine's noise falls on all alike.
         for _ in range(rounds + 1):
-            cases = {
-                f"{kb} KB": (bodies(passages, kb, n), n, AT_ONCE) for kb, n in requests.items()
-            }
-            cases["32 KB, all new"] = (bodies(passages, 32, some, seen=0), some, AT_ONCE)
-            for size, (kilobytes, count) in HISTORIES.items():
-                queue = turns(passages, kilobytes, ceil(share * count))
-                cases[f"2 KB added to {size}"] = (queue, len(queue), AT_ONCE)
-            cases["Streamed chunk"] = (streams(CHUNKS, 32), 32 * CHUNKS, 32)
-            for case, (queue, units, at_once) in cases.items():
+            for case, (make, count) in makers.items():
                 if not re.search(only, case):
                     continue
+                at_once = STREAMS if case == STREAMED else AT_ONCE
+                queue = make(max(at_once, ceil(share * count)))
+                units = len(queue) * (CHUNKS if case == STREAMED else 1)
                 for name, router in random.sample(list(routers.items()), len(routers)):
                     before = cpu_seconds(router.process.pid)
                     await send(http, router.url, queue, at_once)
                     cpu[case][name].append(1e6 * (cpu_seconds(router.process.pid) - before) / units)
+            if not re.search(only, LATENCY):
+                continue
             for name, url in {"direct": replica, **{n: r.url for n, r in routers.items()}}.items():
                 latency[name] += (await send(http, url, bodies(passages, 32, 10 + some), 1))[10:]
 
     def ratio(costs: dict[str, list[float]], name: str, other: str) -> str:
         ratios = [ours / theirs for ours, theirs in zip(costs[name], costs[other], strict=True)][1:]
-        return f"{median(ratios):.2f}x; {min(ratios):.2f}-{max(ratios):.2f}"
+        low, high = (percentile(ratios, percent) for percent in (25, 75))
+        return f"{median(ratios):.2f}x; {low:.2f}-{high:.2f}"
 
     def cell(costs: dict[str, list[float]], name: str) -> str:
         return f"{median(costs[name][1:]):,.0f}" + f" ({ratio(costs, name, SMG)})" * (name != SMG)
@@ -136,7 +148,8 @@ async def compare(
     rows = [
         [f"CPU, {case}", *(cell(costs, name) for name in routers)] for case, costs in cpu.items()
     ]
-    rows += [[f"Added at 32 KB, p{p}", *(added(name, p) for name in routers)] for p in (50, 99)]
+    if latency:
+        rows += [[f"{LATENCY}, p{p}", *(added(name, p) for name in routers)] for p in (50, 99)]
     print_table(["Microseconds", *routers], rows)
     if BASELINES[OURS] in routers:
         rows = [
@@ -171,7 +184,7 @@ def main(
     ] = None,
     tokenizer: Annotated[str, typer.Option(help="A folder or Hub name, with a template.")] = MODEL,
     kind: Annotated[Kind, typer.Option("--text", help="What the prompts are made of.")] = "english",
-    only: Annotated[str, typer.Option(help="A pattern for the CPU rows to run.")] = "",
+    only: Annotated[str, typer.Option(help="A pattern for the rows to run.")] = "",
 ) -> None:
     if baseline and not (baseline / ".venv/bin/python").exists():
         raise typer.BadParameter(f"{baseline} has no .venv; run `uv sync` there")
