@@ -242,12 +242,21 @@ class Router:
 
         fleet.on_join, self.tenants.on_reload = watch, wake_canaries
         listed = [
-            Endpoint(endpoint_name(r.url), r.url, weight=r.weight, cache_tokens=r.cache_tokens)
+            Endpoint(
+                endpoint_name(r.url),
+                r.url,
+                weight=r.weight,
+                cache_tokens=r.cache_tokens,
+                role=r.role,
+                pull_address=r.pull_address,
+            )
             for r in settings.replicas
         ]
         fleet.set_endpoints("replicas", listed)
         for url in settings.dns:
             self._spawn(follow_dns(url, fleet))
+        for url in settings.prefill_dns:
+            self._spawn(follow_dns(url, fleet, "prefill"))
         watchdog = Watchdog(
             settings, fleet, self.retries, self.forwarder.attempts, self.connections
         )

@@ -20,10 +20,12 @@ from yarl import URL
 from router.config.base import Port, Section, as_list
 from router.config.picker import PickerSettings
 from router.config.tenants import CanarySettings, IngressSettings, TenantSettings
+from router.config.transfers import HostAndPort, TransferSettings
 from router.routing.dispatch import QueueLimits
 from router.routing.outliers import EjectionRules
 from router.routing.patience import Patience
 from router.routing.policies import PolicyName, Tuning
+from router.routing.splitting import Role
 
 MIB = 1 << 20
 MIN_SECRET_CHARS = 32
@@ -53,6 +55,8 @@ def _lower(value: Any) -> Any:
 
 class ReplicaSettings(Section):
     url: Annotated[str, AfterValidator(base_url)]
+    role: Annotated[Role, BeforeValidator(_lower)] = "both"
+    pull_address: HostAndPort | None = None
     weight: PositiveFloat = 1.0
     cache_tokens: PositiveInt | None = None
 
@@ -72,6 +76,7 @@ class KubernetesSettings(Section):
     services: Strings = []
     inference_pool: str | None = None
     pod_roles: bool = False
+    prefill_services: Strings = []
     namespace: str | None = None
     port: str | None = None
     scheme: Literal["http", "https"] = "http"
@@ -155,6 +160,9 @@ class RedisTlsSettings(Section):
 class Settings(Section):
     replicas: Annotated[list[ReplicaSettings], BeforeValidator(as_list)] = []
     dns: Annotated[list[Annotated[str, AfterValidator(base_url)]], BeforeValidator(as_list)] = []
+    prefill_dns: Annotated[
+        list[Annotated[str, AfterValidator(base_url)]], BeforeValidator(as_list)
+    ] = []
     kubernetes: KubernetesSettings = KubernetesSettings()
     upstream_api_key: SecretStr | None = None
 
@@ -187,6 +195,7 @@ class Settings(Section):
     pool: Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,128}$")] = "default"
 
     routing: RoutingSettings = RoutingSettings()
+    kv_transfer: TransferSettings = TransferSettings()
     queue: QueueSettings = QueueSettings()
     health: HealthSettings = HealthSettings()
     retries: RetrySettings = RetrySettings()

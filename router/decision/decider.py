@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from router.api.errors import ApiError
 from router.decision import eligibility
@@ -121,5 +121,5 @@ class Decider:
         decision.body.check_kept()
         if name not in models:
             decision.on_unknown_name = missed
-        stand_in = Model(UNLISTED_MODEL, bases[0].base, bases[0].tokenizer)
+        stand_in = replace(bases[0], name=UNLISTED_MODEL)
         return {name: models.get(name, stand_in)}

@@ -9,6 +9,7 @@ import msgspec
 
 from router.api.errors import ApiError
 from router.api.routes import RESPONSES, Route
+from router.decision.legs import Legs, open_for_legs
 from router.fleet.fleet import UNLISTED_MODEL
 from router.fleet.salt_versions import Gap, gap_for_request
 from router.prompt.body import BadBody, Body
@@ -35,6 +36,7 @@ class ParsedBody(msgspec.Struct):
     response_id: str = ""  # the stored response that the request refers to
     cache_key: int = 0  # a digest of its `prompt_cache_key`
     needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
+    legs: Legs | None = None  # if set, the body lacks that brace and these fields
     body: bytes | None = None  # None if the client's own bytes go on
     on_usage: Callable[[int], None] | None = (
         None  # takes the engine's count, if ours is an estimate
@@ -96,7 +98,10 @@ def _parse(
             if not last_chance:
                 raise
             parsed.prompt, parsed.fallback = _by_bytes(body, route, model, salt, fingerprint)
-    if parsed.needs_id:
+    if model.transfers_by != "client":  # last, since it takes fields out of the body
+        keeps = bool(space) or model.transfers_by == "either"  # sealing has judged a tenant's
+        parsed.legs = open_for_legs(body, route.path, keeps, unlimited if last_chance else tick)
+    if parsed.needs_id or parsed.legs:
         opened = body.encode()[:-1]
         parsed.body = opened if opened == b"{" else opened + b","
     elif body.changed:

@@ -8,13 +8,14 @@ from yarl import URL
 
 from router.fleet.fleet import Fleet
 from router.fleet.server import Endpoint, endpoint_name
+from router.routing.splitting import Role
 
 log = logging.getLogger(__name__)
 
 INTERVAL_S = 2.0
 
 
-async def follow_dns(url_text: str, fleet: Fleet) -> None:
+async def follow_dns(url_text: str, fleet: Fleet, role: Role = "both") -> None:
     """Keeps the last addresses while the name does not resolve; health checks judge those."""
     url, failing = URL(url_text), False
     loop = asyncio.get_running_loop()
@@ -31,5 +32,5 @@ async def follow_dns(url_text: str, fleet: Fleet) -> None:
             family = min(entry[0] for entry in found)
             hosts = sorted({str(entry[4][0]) for entry in found if entry[0] == family})
             urls = [str(url.with_host(host)).rstrip("/") for host in hosts]
-            fleet.set_endpoints(url_text, [Endpoint(endpoint_name(u), u) for u in urls])
+            fleet.set_endpoints(url_text, [Endpoint(endpoint_name(u), u, role=role) for u in urls])
         await asyncio.sleep(INTERVAL_S)

@@ -21,6 +21,7 @@ from router.fleet.model_list import NO_MODELS, ModelList
 from router.routing.engine_stats import EngineStats
 from router.routing.outliers import Outlier
 from router.routing.replica import Replica
+from router.routing.splitting import Role
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class Endpoint:
     uid: str = ""
     weight: float = 1.0
     cache_tokens: int | None = None
+    role: Role = "both"
+    pull_address: str | None = None  # of its peer tier, if not its host and the usual port
 
 
 def endpoint_name(url: str) -> str:

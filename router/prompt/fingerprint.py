@@ -48,6 +48,8 @@ class Model:
     name: str
     base: str  # the name itself, unless this is a LoRA adapter
     tokenizer: TokenizerSpec | None = None
+    # Who may set `kv_transfer_params`. Only the client does on a fleet with no roles and no pulls.
+    transfers_by: Literal["client", "router", "either"] = "client"
 
     @property
     def scheme(self) -> str:

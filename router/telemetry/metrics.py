@@ -35,6 +35,9 @@ class Metrics:
         )
         self.errors = Counter("errors", "Errors that the router itself gave.", "code")
         self.retries = Counter("retries", "Attempts that failed and were tried elsewhere.", "cause")
+        self.transfers = Counter(
+            "kv_transfers", "Splits and pulls, done or given up.", "kind", "outcome"
+        )
         self.fallbacks = Counter(
             "fingerprint_fallbacks", "Requests not fingerprinted by tokens.", "model", "cause"
         )
