@@ -36,7 +36,7 @@ def run(
     working_set: Annotated[float, Option(min=0.001, help="Live prefixes over the cache.")] = 0.7,
     fleet_cache_tokens: Annotated[int | None, Option(min=1, help="Default: from metrics.")] = None,
     warm_up: Annotated[int, Option(min=0, help="Unrelated requests sent first.")] = 8,
-    model: Annotated[str | None, Option(help="Default: the first that is listed.")] = None,
+    model: Annotated[str | None, Option(help="Default: the first chat model listed.")] = None,
     api_key: Annotated[
         list[str] | None, Option(envvar="WARMROUTE_BENCH_KEYS", help="Repeat it for tenants.")
     ] = None,
@@ -104,13 +104,15 @@ def compare(
 ) -> None:
     """Set runs side by side. Exits with 0 if accepted, 1 if rejected, 3 if incomparable."""
     from router.lab.bench.compare import Comparison
-    from router.lab.bench.run_file import read_run
+    from router.lab.bench.run_file import read_runs
     from router.lab.display import print_table
 
-    comparison = Comparison([read_run(file) for file in files], min_gain)
+    comparison = Comparison(read_runs(files), min_gain)
     if not comparison.judgements:
         raise ConfigError("All these runs have one label. Bench each side with its own --label.")
     print_table(comparison.headings(), comparison.rows())
+    for caution in comparison.cautions():
+        print(caution)
     print(f"The rule: {comparison.rule}")
     for judgement in comparison.judgements:
         print(f"{judgement.verdict} {judgement.label}: {'; '.join(judgement.reasons)}")

@@ -4,15 +4,20 @@ from itertools import pairwise
 
 import msgspec
 import pytest
+from aiohttp import web
 
+from router.config.base import ConfigError
 from router.lab.bench.client import Result
 from router.lab.bench.compare import Comparison
 from router.lab.bench.counters import Counters, EngineFigures
-from router.lab.bench.report import render_report
+from router.lab.bench.figures import cautions
+from router.lab.bench.report import plots, render_report
 from router.lab.bench.run_file import Manifest, Run
 from router.lab.bench.runner import Options, run_bench
 from router.lab.bench.summary import summarise
 from router.lab.statistics import margin_95, signed_rank_p, upper_bound_95
+from tests.release.surface import command
+from tests.rig.leaky import Engine
 from tests.rig.stack import CHAT, chat
 
 QUICK = {"requests": 40, "rate": 200, "prompt_tokens": 400, "output_tokens": 4, "working_set": 0.02}
@@ -106,9 +111,9 @@ async def test_answers_are_checked(stack, tmp_path, warmroute):
     ]
 
 
-def run_of(label, first_token_s, correct=True, error="", **manifest):
+def run_of(label, first_token_s, correct=True, error="", failed=1, **manifest):
     results = [
-        Result(n, "", error if n == 0 else "", first_token_s, 1, 100, 0, 1, correct)
+        Result(n, "", error if n < failed else "", first_token_s, 1, 100, 0, 1, correct)
         for n in range(50)
     ]
     fields = {
@@ -134,13 +139,18 @@ def run_of(label, first_token_s, correct=True, error="", **manifest):
 @pytest.mark.parametrize(
     ("times", "changes", "verdict", "reason"),
     [
-        ((0.5, 0.51, 0.52), {}, "ACCEPTED", "-49%"),
-        ((0.95, 0.96, 0.97), {}, "REJECTED", "-4%"),
+        ((0.5, 0.51, 0.52), {}, "ACCEPTED", "-49.0%"),
+        ((0.95, 0.96, 0.97), {}, "REJECTED", "-4.0%, and --min-gain asks for -10%"),
         ((0.3, 0.7, 1.1), {}, "REJECTED", "within the noise"),
         ((0.5, 0.51, 0.52), {"correct": False}, "REJECTED", "Correct answers"),
         ((0.5, 0.51, 0.52), {"error": "http 503"}, "REJECTED", "Failed"),
-        ((0.5, 0.51, 0.52), {"template_digest": "x"}, "INCOMPARABLE", "template_digest differs"),
-        ((0.5, 0.51, 0.52), {"seed": 2}, "INCOMPARABLE", "seeds differ"),
+        (
+            (0.5, 0.51, 0.52),
+            {"template_digest": "x"},
+            "INCOMPARABLE",
+            "chat template's digest differs: unknown in old, x in new",
+        ),
+        ((0.5, 0.51, 0.52), {"seed": 2}, "INCOMPARABLE", "seeds differ: 1 in old, 2 in new"),
     ],
 )
 def test_the_acceptance_rule(times, changes, verdict, reason):
@@ -168,5 +178,117 @@ async def test_a_closed_loop_waits_for_its_answers_and_is_compared_by_its_turns(
     (judgement,) = Comparison([slow, run], 0.1).judgements
     assert (judgement.verdict, judgement.reasons[0]) == (
         "ACCEPTED",
-        "the rate of turns changes by +100%",
+        "the rate of turns changes by +100.0%",
     )
+
+
+def compare(folder, *runs, options=()):
+    files = [folder / f"{n}.json" for n in range(len(runs))]
+    for file, run in zip(files, runs, strict=True):
+        file.write_bytes(msgspec.json.encode(run))
+    return command("bench", "compare", *files, *options)
+
+
+async def test_another_models_replicas_count_in_no_figure(stack, tokenizer):
+    embedders = [
+        await Engine(model="an-embedder", routes=("/v1/embeddings",)).start(stack) for _ in range(3)
+    ]
+    replicas = await stack.replicas(2)
+    router = await stack.router(
+        embedders + replicas, policy="round-robin", tokenizer=str(tokenizer)
+    )
+    assert (await router.get("/v1/models")).json["data"][0]["id"] == "an-embedder"
+    urls = tuple(replica.url for replica in embedders + replicas)
+    for found_by in ({"admin_url": router.admin_url}, {"replicas": urls}):
+        run = await run_bench(Options(router.url, **found_by, **QUICK))
+        assert (run.engines.request_shares, run.engines.balance) == ([0.5, 0.5], 1)
+        manifest = run.manifest
+        assert (manifest.model, manifest.replicas) == ("simulated", 2)
+        assert manifest.fleet_cache_tokens == 2 * 65_536
+
+
+async def test_an_admin_url_that_is_none_is_refused(stack):
+    replica = await stack.replica()
+    with pytest.raises(ConfigError, match="--admin-url"):
+        await run_bench(Options(replica.url, admin_url=replica.url, **QUICK))
+
+
+async def test_balance_counts_each_data_parallel_rank(stack):
+    replica = await stack.replica(ranks=2)
+    counters = Counters(stack.http, [replica.url])
+    async with counters.counting():
+        await stack.http.post(replica.url + CHAT, json=chat(1))
+    assert counters.figures().balance == 2
+
+
+async def test_counters_that_end_before_the_run_does_are_missing(stack):
+    async def refuse(request):
+        return web.Response(status=500)
+
+    replica = await stack.replica()
+    counters = Counters(stack.http, [replica.url])
+    async with counters.counting():
+        await stack.http.post(replica.url + CHAT, json=chat(1))
+        await counters.poll()
+        replica.metrics_fault = refuse
+    assert counters.figures() == EngineFigures()
+
+
+def test_a_run_that_leaves_requests_unanswered_does_not_look_best(tmp_path):
+    runs = run_of("old", 1), run_of("new", 0.1, error="TimeoutError", failed=6)
+    assert runs[1].summary.first_token_ms == {"p50": 100, "p90": None, "p99": None}
+    curves = plots(Comparison(list(runs), 0.1)).axes[0].lines
+    assert [max(curve.get_ydata()) for curve in curves] == [100, 88]
+    result = compare(tmp_path, *runs, options=("--html", tmp_path / "report"))
+    assert result.exit_code == 1 and "First token p90, ms 1,000 never" in " ".join(
+        result.stdout.split()
+    )
+    for shown in (result.stdout, (tmp_path / "report").read_text()):
+        assert "6 of 50 requests failed (6 with TimeoutError)" in shown
+
+
+def test_a_run_that_answers_beats_a_baseline_that_did_not():
+    runs = [run_of("old", 0.1, error="http 503", failed=6), run_of("new", 1)]
+    assert Comparison(runs, 0.1).judgements[0].verdict == "ACCEPTED"
+
+
+def test_one_run_cannot_pass_for_two_repeats(tmp_path):
+    old, new = run_of("old", 1), run_of("new", 0.5)
+    with pytest.raises(ConfigError, match=r"1\.json is the same run as .*0\.json"):
+        compare(tmp_path, old, old, new)
+    with pytest.raises(ConfigError, match="is given twice"):
+        command("bench", "compare", *(tmp_path / f"{n}.json" for n in (0, 2, 2)))
+
+
+def test_a_gain_short_of_the_threshold_names_it(tmp_path):
+    runs = run_of("old", 1), run_of("new", 0.79)
+    printed = compare(tmp_path, *runs, options=("--min-gain", 0.3)).stdout
+    assert "changes by -21.0%, and --min-gain asks for -30%" in printed
+    with pytest.raises(ConfigError, match=r"write 30% as 0\.3"):
+        compare(tmp_path, *runs, options=("--min-gain", 30))
+
+
+def test_unlike_manifests_are_named_by_the_option_that_differs(tmp_path):
+    old = run_of("old", 1, size={"prompt_tokens": 2000, "output_tokens": 32})
+    new = run_of("new", 0.5, size={"prompt_tokens": 400, "output_tokens": 32})
+    result = compare(tmp_path, old, new)
+    assert result.exit_code == 3
+    assert "INCOMPARABLE new: --prompt-tokens differs: 2,000 in old, 400 in new\n" in result.stdout
+
+
+@pytest.mark.parametrize(("slower", "verdict"), [(1, "ACCEPTED"), (2, "INCOMPARABLE")])
+def test_repeats_may_have_their_own_seeds_but_not_their_own_rates(slower, verdict):
+    runs = [run_of("old", 1, seed=n, window_s=9 + n) for n in (1, 2)]
+    runs += [run_of("new", 0.5, seed=n, window_s=slower * (9 + n)) for n in (1, 2)]
+    assert Comparison(runs, 0.1).judgements[0].verdict == verdict
+
+
+def test_other_traffic_and_a_late_bench_are_pointed_out():
+    run = run_of("old", 0.5)
+    run.engines.requests = 50
+    assert cautions(run) == []
+    run.engines.requests = 80
+    for result in run.results[:10]:
+        result.sent_late_s = 0.3
+    other, late = cautions(run)
+    assert "served 80 requests and this run sent 50" in other and "300 ms or more late" in late

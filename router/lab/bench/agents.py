@@ -19,7 +19,7 @@ from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, Step
 class AgentFigures(msgspec.Struct):
     turns_per_s: float
     longest_wait_s: float  # for a whole turn, counting those that the end of the run cut short
-    tasks: int
+    tasks: int  # that ended with every turn answered
     task_s: dict[str, float | None]
 
 
@@ -52,7 +52,7 @@ async def play_agents(
     waits_s = [0.0]
 
     async def agent(number: int) -> None:
-        deal, task_began_at = random.Random(number), 0.0
+        deal, task_began_at, has_failed = random.Random(number), 0.0, False
         for step in loop.steps(number):
             await asyncio.sleep(step.wait_s)
             at = time.monotonic() - start
@@ -67,7 +67,8 @@ async def play_agents(
             result.at = at
             if now >= judged_from or result.error:
                 results.append(result)
-            if now >= judged_from and step.is_last:
+            has_failed = bool(result.error) or (has_failed and not step.is_first)
+            if now >= judged_from and step.is_last and not has_failed:
                 tasks_s.append(now - task_began_at)
 
     with contextlib.suppress(TimeoutError):

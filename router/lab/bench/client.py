@@ -1,6 +1,7 @@
 """An open-loop client: requests leave on time whether or not earlier ones have been answered."""
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,10 @@ import aiohttp
 import msgspec
 
 from router.config.base import ConfigError
+
+CHAT = "/v1/chat/completions"
+NO_CHAT = (400, 404, 405, 501)  # what servers answer for a pooling model
+MODELS_TRIED = 8
 
 
 @dataclass(slots=True)
@@ -34,6 +39,7 @@ class Result(msgspec.Struct):
     cached_tokens: int | None = None
     output_tokens: int | None = None
     correct: bool | None = None
+    sent_late_s: float = 0  # by the bench's own doing
 
 
 class StreamReading:
@@ -82,12 +88,34 @@ def session(timeout_s: float = 300) -> aiohttp.ClientSession:
 
 
 async def first_model(http: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> str:
+    return (await _listed_models(http, url, headers))[0]
+
+
+async def chat_model(http: aiohttp.ClientSession, url: str, headers: dict[str, str]) -> str:
+    """The first listed model that takes a chat, since an embedder may be listed before it."""
+    names = await _listed_models(http, url, headers)
+    for name in names[:MODELS_TRIED] if len(names) > 1 else ():
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with http.post(url + CHAT, json=greeting(name), headers=headers) as reply:
+                if reply.status not in NO_CHAT:
+                    return name
+    return names[0]
+
+
+def greeting(model: str) -> dict[str, Any]:
+    return {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+
+
+async def _listed_models(
+    http: aiohttp.ClientSession, url: str, headers: dict[str, str]
+) -> list[str]:
     try:
         async with http.get(f"{url}/v1/models", headers=headers) as reply:
             if reply.status != 200:
                 fix = "check the key" if reply.status in (401, 403) else "give --model"
                 raise ConfigError(f"{url}/v1/models answered {reply.status}; {fix}")
-            return str(json.loads(await reply.read())["data"][0]["id"])
+            first, *others = json.loads(await reply.read())["data"]
+            return [str(first["id"]), *(str(card["id"]) for card in others if "id" in card)]
     except (aiohttp.ClientError, TimeoutError) as error:
         raise ConfigError(f"{url} cannot be reached: {error or 'it timed out'}") from None
     except (ValueError, LookupError, TypeError):
@@ -124,11 +152,11 @@ async def _send(
     due: float,
     on_result: Callable[[Result], object],
 ) -> Result:
-    result = Result(scheduled.at, scheduled.tenant)
+    result = Result(scheduled.at, scheduled.tenant, sent_late_s=max(0.0, time.monotonic() - due))
     reading = StreamReading(result)
     headers = {"Content-Type": "application/json", **scheduled.headers}
     try:
-        async with http.post(f"{url}/v1/chat/completions", data=body, headers=headers) as reply:
+        async with http.post(url + CHAT, data=body, headers=headers) as reply:
             if reply.status == 200:
                 async for line in reply.content:
                     reading.feed(line, max(0.0, time.monotonic() - due))

@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
 from statistics import fmean
 
 import aiohttp
 import msgspec
 
-from router.fleet.metrics_page import MetricsPage, has_restarted, parse_metrics
+from router.fleet.metrics_page import EnginePage, MetricsPage, has_restarted, parse_metrics
 
 _POLL_S = 2.0
 
@@ -23,13 +23,17 @@ class EngineFigures(msgspec.Struct):
     request_shares: list[float] | None = None
     balance: float | None = None  # the busiest replica's requests, over the mean
     restarts: int = 0
+    requests: int | None = None  # from every sender
 
 
 class Counters:
     def __init__(self, http: aiohttp.ClientSession, replicas: Sequence[str]) -> None:
         self._http = http
         self.pages: dict[str, MetricsPage] = {}
-        self._gains: dict[str, defaultdict[str, float]] = {r: defaultdict(float) for r in replicas}
+        self._urls = list(dict.fromkeys(replicas))
+        # By URL and data-parallel rank.
+        self._gains: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+        self._is_whole = False  # every replica answered at both ends of the run
         self._restarts = 0
 
     @contextlib.asynccontextmanager
@@ -39,24 +43,24 @@ class Counters:
                 await asyncio.sleep(_POLL_S)
                 await self.poll()
 
-        await self.poll()
+        began_whole = await self.poll()
         polling = asyncio.create_task(keep_polling())
         try:
             yield
         finally:
             polling.cancel()
-        await self.poll()
+        self._is_whole = await self.poll() and began_whole
 
-    async def poll(self) -> None:
-        await asyncio.gather(*map(self._poll, self._gains))
+    async def poll(self) -> bool:
+        """Says whether every replica answered."""
+        return all(await asyncio.gather(*map(self._poll, self._urls)))
 
     def figures(self) -> EngineFigures:
         def total(series: str) -> float | None:
-            """A sum over some of the replicas would pass for one over all."""
-            gains = list(self._gains.values())
-            return (
-                sum(g[series] for g in gains) if gains and all(series in g for g in gains) else None
-            )
+            """A sum over some of the replicas, or some of the run, would pass for the whole."""
+            gains = self._gains.values()
+            is_known = self._is_whole and gains and all(series in g for g in gains)
+            return sum(g[series] for g in gains) if is_known else None
 
         def ratio(above: str, below: str, scale: float = 1) -> float | None:
             a, b = total(above), total(below)
@@ -73,19 +77,23 @@ class Counters:
         figures.restarts = self._restarts
         if served := total("request_success_total"):
             shares = [gains["request_success_total"] / served for gains in self._gains.values()]
+            figures.requests = round(served)
             figures.request_shares, figures.balance = shares, max(shares) / fmean(shares)
         return figures
 
-    async def _poll(self, url: str) -> None:
+    async def _poll(self, url: str) -> bool:
         try:
             async with asyncio.timeout(5), self._http.get(f"{url}/metrics") as reply:
                 page = parse_metrics(await reply.text(errors="replace"))
         except (aiohttp.ClientError, TimeoutError):
-            return
+            return False
         if not page.engines:
-            return
+            return False
         before, self.pages[url] = self.pages.get(url, page), page
         if has_restarted(before, page):
             before, self._restarts = MetricsPage(), self._restarts + 1
-        for series in {name for engine in page.engines.values() for name in engine.values}:
-            self._gains[url][series] += page.total(series) - before.total(series)
+        for rank, engine in page.engines.items():
+            gains = self._gains[url, rank]
+            gains.update(engine.values)
+            gains.subtract(before.engines.get(rank, EnginePage()).values)
+        return True

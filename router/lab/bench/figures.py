@@ -1,10 +1,18 @@
 """The figures that are shown for a run, by name."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from router.lab.bench.run_file import Run
+from router.lab.bench.summary import waits_s
 from router.lab.display import number, percent, print_table
+from router.lab.statistics import percentile
+
+NEVER = "never"  # for a percentile that falls among the failed requests
+
+_LATE_S, _LATE_SHARE = 0.02, 0.1  # of the p90 first-token time
+_OTHER_TRAFFIC = 1.1
 
 
 class Figure(NamedTuple):
@@ -16,15 +24,23 @@ def _points(share: float | None) -> float | None:
     return None if share is None else 100 * share
 
 
-def _percentile(times: str, name: str) -> Figure:
-    return Figure(lambda run: getattr(run.summary, times)[name])
+def _percentile(kind: str, rank: int) -> Figure:
+    def read(run: Run) -> float | None:
+        seconds = percentile(waits_s(run.results, kind), rank)
+        return None if seconds is None else 1000 * seconds
+
+    return Figure(read)
+
+
+def shown(value: float | None, decimals: int = 0) -> str:
+    return NEVER if value == math.inf else number(value, decimals)
 
 
 FIGURES: dict[str, Figure] = {
     "Token reuse, %": Figure(lambda run: _points(run.summary.token_reuse), 1),
     "Request reuse, %": Figure(lambda run: _points(run.summary.request_reuse), 1),
-    **{f"First token {p}, ms": _percentile("first_token_ms", p) for p in ("p50", "p90", "p99")},
-    **{f"Total time {p}, ms": _percentile("total_ms", p) for p in ("p50", "p90", "p99")},
+    **{f"First token p{p}, ms": _percentile("first_token_s", p) for p in (50, 90, 99)},
+    **{f"Total time p{p}, ms": _percentile("total_s", p) for p in (50, 90, 99)},
     "Requests per second": Figure(lambda run: run.summary.requests_per_s, 2),
     "Output tokens per second": Figure(lambda run: run.summary.output_tokens_per_s),
     "Failed, %": Figure(lambda r: 100 * sum(r.summary.failures.values()) / r.summary.requests, 1),
@@ -38,8 +54,33 @@ FIGURES: dict[str, Figure] = {
 }
 
 
+def cautions(run: Run) -> list[str]:
+    """What would make a reader take the run's figures for something that they are not."""
+    found, summary = [], run.summary
+    if failed := sum(summary.failures.values()):
+        causes = ", ".join(f"{count} with {cause}" for cause, count in summary.failures.items())
+        found.append(
+            f"{failed} of {summary.requests} requests failed ({causes}). They count as never "
+            "answered in the percentiles, and are left out of reuse."
+        )
+    # A closed loop's counters also cover its warm-up.
+    served = 0 if run.agents else run.engines.requests or 0
+    if served > _OTHER_TRAFFIC * summary.requests:
+        found.append(
+            f"The replicas served {served:,} requests and this run sent {summary.requests:,}, so "
+            "the engines' figures include other traffic."
+        )
+    late_s = percentile([result.sent_late_s for result in run.results], 90) or 0
+    if late_s > max(_LATE_S, _LATE_SHARE * (summary.first_token_ms["p90"] or math.inf) / 1000):
+        found.append(
+            f"The bench itself sent a tenth of its requests {1000 * late_s:,.0f} ms or more late, "
+            "and that is in the times. Lower --rate, or give it a core of its own."
+        )
+    return found
+
+
 def print_run(run: Run) -> None:
-    rows = [[name, number(figure.read(run), figure.decimals)] for name, figure in FIGURES.items()]
+    rows = [[name, shown(figure.read(run), figure.decimals)] for name, figure in FIGURES.items()]
     rows += [[f"Failed with {cause}", str(n)] for cause, n in run.summary.failures.items()]
     if agents := run.agents:
         rows.append(["Longest wait for a turn, s", number(agents.longest_wait_s, 1)])
@@ -61,3 +102,5 @@ def print_run(run: Run) -> None:
                 for n, t in tenants.items()
             ],
         )
+    for caution in cautions(run):
+        print(caution)

@@ -6,12 +6,12 @@ from statistics import fmean
 
 import jinja2
 import matplotlib
-import msgspec
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from router.lab.bench.compare import Comparison
+from router.lab.bench.conditions import conditions
 from router.lab.statistics import margin_95
 
 COLOURS = ("#6b7785", "#d9772b", "#2a7ab0", "#3c9160", "#9a5fb4", "#b8453c")
@@ -31,6 +31,7 @@ img { width: 100%; } .ACCEPTED { color: #17703a; } .REJECTED, .INCOMPARABLE { co
 {% for j in comparison.judgements %}
 <p><b class="{{ j.verdict }}">{{ j.verdict }}</b> {{ j.label }}: {{ j.reasons | join("; ") }}.</p>
 {% endfor %}
+{% for caution in comparison.cautions() %}<p>{{ caution }}</p>{% endfor %}
 <p>The rule: {{ comparison.rule }}</p>
 <img alt="First-token times, reuse and engine time for each run"
   src="data:image/svg+xml;base64,{{ plots }}">
@@ -43,48 +44,53 @@ img { width: 100%; } .ACCEPTED { color: #17703a; } .REJECTED, .INCOMPARABLE { co
 
 
 def render_report(comparison: Comparison) -> str:
-    firsts = [msgspec.structs.asdict(runs[0].manifest) for runs in comparison.groups.values()]
-    manifests = [[name, *(_shown(first[name]) for first in firsts)] for name in list(firsts[0])[1:]]
+    firsts = [conditions(runs[0].manifest) for runs in comparison.groups.values()]
+    names = dict.fromkeys(name for first in firsts for name in first)
+    manifests = [[name, *(first.get(name, "") for first in firsts)] for name in names]
     tables = [
         ("Figures", comparison.headings(), comparison.rows()),
         ("Manifest of each label's first run", ["", *comparison.groups], manifests),
     ]
     page = jinja2.Environment(autoescape=True).from_string(_PAGE)
-    return page.render(comparison=comparison, plots=_plots(comparison), tables=tables)
+    return page.render(comparison=comparison, plots=_image(comparison), tables=tables)
 
 
-def _shown(value: object) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{name} {number:g}" for name, number in value.items())
-    return "missing" if value is None else str(value)
+def plots(comparison: Comparison) -> Figure:
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    (spread, timeline), (reuse, engine) = figure.subplots(2, 2)
+    _first_token_times(comparison, spread, timeline)
+    _bars(comparison, reuse, "Reuse, %", ["Token reuse, %", "Request reuse, %"])
+    phases = [f"Engine {phase}, mean ms" for phase in ("queue", "prefill", "decode")]
+    _bars(comparison, engine, "Time in the engine, mean ms a request", phases)
+    figure.legend(*spread.get_legend_handles_labels(), loc="outside upper left", ncols=6)
+    return figure
 
 
-def _plots(comparison: Comparison) -> str:
+def _image(comparison: Comparison) -> str:
+    image = io.BytesIO()
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(11, 7), layout="constrained")
-        (spread, timeline), (reuse, engine) = figure.subplots(2, 2)
-        _first_token_times(comparison, spread, timeline)
-        _bars(comparison, reuse, "Reuse, %", ["Token reuse, %", "Request reuse, %"])
-        phases = [f"Engine {phase}, mean ms" for phase in ("queue", "prefill", "decode")]
-        _bars(comparison, engine, "Time in the engine, mean ms a request", phases)
-        figure.legend(*spread.get_legend_handles_labels(), loc="outside upper left", ncols=6)
-        image = io.BytesIO()
-        figure.savefig(image, format="svg")
+        plots(comparison).savefig(image, format="svg")
     return base64.b64encode(image.getvalue()).decode()
 
 
 def _first_token_times(comparison: Comparison, spread: Axes, timeline: Axes) -> None:
     for index, (label, runs) in enumerate(comparison.groups.items()):
         colour = COLOURS[index % len(COLOURS)]
+        results = [result for run in runs for result in run.results]
         points = [
-            (r.at, 1000 * r.first_token_s) for run in runs for r in run.results if r.first_token_s
+            (r.at, 1000 * r.first_token_s) for r in results if r.first_token_s and not r.error
         ]
         times = sorted(ms for _, ms in points)
-        shares = [100 * rank / len(times) for rank in range(1, len(times) + 1)]
-        spread.step(times, shares, where="post", color=colour, label=f" {label}", linewidth=2)
+        # Failed requests stay in the denominator, so the curve ends at the share that was answered.
+        shares = [100 * rank / len(results) for rank in range(1, len(times) + 1)]
+        failed = sum(bool(result.error) for result in results) / len(results)
+        name = f" {label}" + f" ({failed:.1%} failed)" * bool(failed)
+        spread.step(times, shares, where="post", color=colour, label=name, linewidth=2)
         shown = points[:: 1 + len(points) // 1500]
         timeline.scatter([at for at, _ in shown], [ms for _, ms in shown], 7, colour, alpha=0.55)
-    spread.set(title="Requests with a first token by then, %", xlabel="ms", xscale="log")
+    spread.set(
+        title="Requests with a first token by then, %", xlabel="ms", xscale="log", ylim=(0, 102)
+    )
     timeline.set(title="First token through the run, ms", xlabel="seconds", yscale="log")
     for axis in (spread.xaxis, timeline.yaxis):
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)))

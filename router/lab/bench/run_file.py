@@ -1,5 +1,6 @@
 """The file that a bench run leaves. A change that old files cannot meet needs a new FORMAT."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -47,11 +48,31 @@ class Run(msgspec.Struct):
     agents: AgentFigures | None = None
 
 
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """A run that is given twice would pass for two repeats that agree perfectly."""
+    runs, seen = [], dict[bytes, Path]()
+    for path in paths:
+        runs.append(read_run(path))
+        measured = msgspec.json.encode(runs[-1].results)
+        if measured in seen:
+            again = (
+                "is given twice"
+                if seen[measured] == path
+                else f"is the same run as {seen[measured]}"
+            )
+            raise ConfigError(f"{path} {again}; each repeat must be a run of its own")
+        seen[measured] = path
+    return runs
+
+
 def read_run(path: Path) -> Run:
     text = read_any_text(path)
     try:
         if (found := msgspec.json.decode(text, type=dict).get("format", FORMAT)) != FORMAT:
             raise ConfigError(f"{path}: it has format {found}; upgrade warmroute to read it")
-        return msgspec.json.decode(text, type=Run)
+        run = msgspec.json.decode(text, type=Run)
     except msgspec.DecodeError as error:
         raise ConfigError(f"{path}: not a file from `warmroute bench`: {error}") from None
+    if not run.results or run.summary.requests < 1:
+        raise ConfigError(f"{path}: it holds no requests")
+    return run

@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 from xxhash import xxh3_64_hexdigest
@@ -18,6 +17,7 @@ from router.fleet.tokenizer_files import TokenizerMissing, find_tokenizer
 from router.lab.bench import client, schedule
 from router.lab.bench.agents import play_agents, sdk_turns
 from router.lab.bench.counters import Counters
+from router.lab.bench.endpoint import fleet_view, get_json, replicas_serving
 from router.lab.bench.run_file import FORMAT, Manifest, Run
 from router.lab.bench.summary import Summary, summarise
 from router.lab.display import progress
@@ -62,10 +62,9 @@ class Options:
 async def run_bench(options: Options) -> Run:
     async with client.session(options.timeout_s) as http:
         headers = client.bearer(options.keys[0] if options.keys else None)
-        model = options.model or await client.first_model(http, options.url, headers)
-        view = await _get_json(http, f"{options.admin_url}/fleet") if options.admin_url else {}
-        behind = dict.fromkeys(replica["url"] for replica in view.get("replicas", ()))
-        replicas = list(options.replicas or behind or [options.url])
+        model = options.model or await client.chat_model(http, options.url, headers)
+        view = await fleet_view(http, options.admin_url) if options.admin_url else {}
+        replicas = await replicas_serving(http, model, options.replicas, view) or [options.url]
         manifest = await _describe(http, options, model, replicas, headers)
         manifest.policy = view.get("policy")
         manifest.label = options.label or " ".join(filter(None, (manifest.policy, options.case)))
@@ -170,7 +169,7 @@ async def _describe(
     manifest = Manifest(
         label="",
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        engine_version=(await _get_json(http, f"{replicas[0]}/version")).get("version"),
+        engine_version=(await get_json(http, f"{replicas[0]}/version")).get("version"),
         model=model,
         case=options.case,
         workload=options.workload,
@@ -187,7 +186,7 @@ async def _describe(
         manifest.prefix_caching, manifest.block_tokens = engines[0].caching, engines[0].block_tokens
         if all(engine.cache_tokens for engine in engines):
             manifest.fleet_cache_tokens = sum(engine.cache_tokens or 0 for engine in engines)
-    cards = (await _get_json(http, f"{options.url}/v1/models", headers)).get("data", ())
+    cards = (await get_json(http, f"{options.url}/v1/models", headers)).get("data", ())
     if root := next((card.get("root") for card in cards if card.get("id") == model), None):
         given = ModelSettings(chat_template=options.chat_template)
         try:
@@ -196,18 +195,6 @@ async def _describe(
             return manifest
         manifest.tokenizer_digest, manifest.template_digest = spec.scheme[:16], spec.scheme[16:]
     return manifest
-
-
-async def _get_json(
-    http: aiohttp.ClientSession, url: str, headers: dict[str, str] | None = None
-) -> dict[str, Any]:
-    """Empty where the endpoint does not offer it."""
-    try:
-        async with asyncio.timeout(10), http.get(url, headers=headers) as reply:
-            found = await reply.json() if reply.status == 200 else {}
-    except (aiohttp.ClientError, TimeoutError, ValueError):
-        return {}
-    return found if isinstance(found, dict) else {}
 
 
 def _file_label(path: Path) -> str:

@@ -1,5 +1,6 @@
 """A run's figures. What the endpoint did not expose is None, and is never estimated."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -46,13 +47,21 @@ def summarise(results: Sequence[Result], seconds: float | None = None) -> Summar
         requests_per_s=len(good) / seconds,
         output_tokens_per_s=None if output is None else output / seconds,
         prompt_tokens=_total([result.prompt_tokens for result in good]),
-        first_token_ms=percentiles_ms(
-            [r.first_token_s for r in good if r.first_token_s is not None]
-        ),
-        total_ms=percentiles_ms([r.total_s for r in good if r.total_s is not None]),
+        first_token_ms=_finite(percentiles_ms(waits_s(results, "first_token_s"))),
+        total_ms=_finite(percentiles_ms(waits_s(results, "total_s"))),
         correct=sum(checked) / len(checked) if checked else None,
         tenants={t: _reuse([r for r in results if r.tenant == t]) for t in tenants},
     )
+
+
+def waits_s(results: Sequence[Result], kind: str) -> list[float]:
+    """A failed request waits for ever. Left out, failures would make a run look faster."""
+    waits = (math.inf if result.error else getattr(result, kind) for result in results)
+    return [wait for wait in waits if wait is not None]
+
+
+def _finite(times: dict[str, float | None]) -> dict[str, float | None]:
+    return {name: None if ms == math.inf else ms for name, ms in times.items()}
 
 
 def _total(counts: list[int | None]) -> int | None:
