@@ -9,31 +9,47 @@ from pathlib import Path
 from typing import Any
 
 import figures
+import panel  # noqa: F401 - it adds itself to the web UI
 import requests
+from gevent import GreenletExit, get_hub
 from locust import User, constant_throughput, events, task
 from locust.exception import StopUser
+from locust.runners import WorkerRunner
+from options import add_number
 
 from router.config.base import ConfigError
+from router.config.settings import base_url
+from router.lab.bench import client
 from router.lab.bench.client import Result, StreamReading, bearer, streaming
 from router.lab.bench.schedule import schedule_of
 from router.lab.workloads.generators import WORKLOADS, Planned, Size
 from router.lab.workloads.trace import read_trace
 from router.prompt.chain import digest
 
+FRESH = "fresh"
+
+_LEAST_PATIENCE_S = 10
+
 
 @events.init_command_line_parser.add_listener
 def add_options(parser: Any) -> None:
     add = parser.add_argument
-    add("--model", default="", help="default: the first that the endpoint lists")
+    add("--model", default="", help="default: the first chat model that the endpoint lists")
     add("--api-keys", default="", is_secret=True, env_var="LOCUST_API_KEYS", help="comma-separated")
-    add("--salt", default=secrets.token_hex(8), help="fresh, so a run starts cold; empty for none")
-    add("--fleet-cache-tokens", type=int, default=1_000_000, help="the replicas' caches, summed")
-    add("--prompt-tokens", type=int, default=2000)
-    add("--output-tokens", type=int, default=64)
-    add("--working-set", type=float, default=Size.working_set)
-    add("--user-rate", type=float, default=0.5, help="most requests a second for each user")
-    add("--seed", type=int, default=1)
+    add("--salt", default=FRESH, help=f"{FRESH}: a new one, so each run starts cold; empty: none")
+    add_number(parser, "--fleet-cache-tokens", 1_000_000, 1, help="the replicas' caches, summed")
+    add_number(parser, "--prompt-tokens", 2000, 16)
+    add_number(parser, "--output-tokens", 64, 1)
+    add_number(parser, "--working-set", Size.working_set, 0.001)
+    add_number(parser, "--user-rate", 0.5, 0.001, help="most requests a second for each user")
+    add_number(parser, "--seed", 1, -1e18)
     add("--trace", default="", help="a Mooncake-format file, for the Trace user")
+
+
+@events.init.add_listener
+def start_the_clock(**_: Any) -> None:
+    """gevent's clock stands still during imports, and their time would be taken off --run-time."""
+    get_hub().loop.update_now()
 
 
 class Source:
@@ -41,12 +57,12 @@ class Source:
 
     def __init__(self, user: "WorkloadUser") -> None:
         options, runner = user.environment.parsed_options, user.environment.runner
-        self._salt = options.salt
+        self._salt = options.run_salt
         self._keys = [key.strip() for key in options.api_keys.split(",") if key.strip()]
         self._tenant_keys: dict[str, str] = {}
-        self._model = options.model or self._first_model(user.host)
+        self._model = options.model or self._chat_model(user.url)
         # Workers take every n-th user of one seeded workload, so together they play it once.
-        worker, workers = max(0, runner.worker_index), max(1, options.expect_workers)
+        worker, workers = max(0, runner.worker_index), options.run_workers
         self._planned = (
             request
             for index, request in enumerate(user.requests(options))
@@ -61,15 +77,30 @@ class Source:
         (scheduled,) = schedule_of([request], self._model, self._salt, self._tenant_keys)
         return streaming(scheduled.body()), scheduled.headers
 
-    def _first_model(self, host: str) -> str:
+    def _chat_model(self, url: str) -> str:
         headers = bearer(self._keys[0] if self._keys else None)
-        reply = requests.get(f"{host}/v1/models", headers=headers, timeout=10)
+        reply = requests.get(f"{url}/v1/models", headers=headers, timeout=10)
         reply.raise_for_status()
-        return str(reply.json()["data"][0]["id"])
+        names = [str(card["id"]) for card in reply.json()["data"]]
+        for name in names[: client.MODELS_TRIED] if len(names) > 1 else ():
+            body = client.greeting(name)
+            reply = requests.post(url + client.CHAT, json=body, headers=headers, timeout=60)
+            if reply.status_code not in client.NO_CHAT:
+                return name
+        return names[0]
 
 
 _sources: dict[str, Source] = {}
-events.test_start.add_listener(lambda **_: _sources.clear())
+
+
+@events.test_start.add_listener
+def begin_run(environment: Any, **_: Any) -> None:
+    """A master's options reach its workers after this, so they all share the run's salt."""
+    _sources.clear()
+    options, runner = environment.parsed_options, environment.runner
+    if not isinstance(runner, WorkerRunner):
+        options.run_salt = secrets.token_hex(8) if options.salt == FRESH else options.salt
+        options.run_workers = max(1, getattr(runner, "worker_count", 1))
 
 
 class WorkloadUser(User):
@@ -90,9 +121,10 @@ class WorkloadUser(User):
         self._http = requests.Session()
         self._pace = constant_throughput(self.environment.parsed_options.user_rate)
         try:
+            self.url = base_url(self.host or "")
             if self.workload not in _sources:
                 _sources.setdefault(self.workload, Source(self))
-        except (ConfigError, requests.RequestException) as error:
+        except (ConfigError, requests.RequestException, ValueError, LookupError) as error:
             figures.report(self.environment, self.workload, Result(0, error=str(error)))
             raise StopUser from None
 
@@ -103,20 +135,30 @@ class WorkloadUser(User):
     def chat(self) -> None:
         body, headers = _sources[self.workload].next()
         result = Result(0)
-        reading, began = StreamReading(result), time.perf_counter()
+        reading, began, size = StreamReading(result), time.perf_counter(), 0
         try:
-            url = f"{self.host}/v1/chat/completions"
             with self._http.post(
-                url, json=body, headers=headers, stream=True, timeout=300
+                self.url + client.CHAT, json=body, headers=headers, stream=True, timeout=300
             ) as reply:
                 if reply.status_code != 200:
                     result.error = f"http {reply.status_code}"
                 for line in reply.iter_lines(chunk_size=None):
+                    size += len(line) + 1
                     reading.feed(line, time.perf_counter() - began)
         except (requests.RequestException, ValueError) as error:
             result.error = type(error).__name__
+        except GreenletExit:
+            self._report_if_unanswered(result, time.perf_counter() - began)
+            raise
         reading.end(time.perf_counter() - began)
-        figures.report(self.environment, self.workload, result)
+        figures.report(self.environment, self.workload, result, size)
+
+    def _report_if_unanswered(self, result: Result, waited_s: float) -> None:
+        """Locust forgets the requests that a stop cuts off, so a hung one would never show."""
+        limit_s = self.environment.parsed_options.max_first_token_ms / 1000
+        if result.first_token_s is None and waited_s > max(_LEAST_PATIENCE_S, 2 * limit_s):
+            result.error, result.total_s = "no first token when the run stopped", waited_s
+            figures.report(self.environment, self.workload, result)
 
 
 class Documents(WorkloadUser):
@@ -152,7 +194,7 @@ class LongAgents(WorkloadUser):
 
 
 class Trace(WorkloadUser):
-    """Plays a trace in order, at the users' engine. `warmroute bench --trace` keeps its timing."""
+    """Plays a trace in order, at the users' pace. `warmroute bench --trace` keeps its timing."""
 
     workload = "trace"
 

@@ -3,13 +3,14 @@
 from typing import Any
 
 from locust import LoadTestShape, events
+from options import add_number
 
 
 @events.init_command_line_parser.add_listener
 def add_options(parser: Any) -> None:
     parser.add_argument("--shape", choices=["step", "burst"], default="step")
-    parser.add_argument("--stages", type=int, default=6)
-    parser.add_argument("--stage-seconds", type=float, default=60)
+    add_number(parser, "--stages", 6, 1)
+    add_number(parser, "--stage-seconds", 60.0, 0.001)
 
 
 class Stages(LoadTestShape):
@@ -17,15 +18,11 @@ class Stages(LoadTestShape):
 
     use_common_options = True
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._peak = 0
-
     def tick(self) -> tuple[int, float] | None:
         options = self.runner.environment.parsed_options
-        self._peak = self._peak or options.num_users or 1
+        peak = options.num_users or 1
         stage = int(self.get_run_time() / options.stage_seconds)
         if stage >= options.stages:
             return None
         share = (stage + 1) / options.stages if options.shape == "step" else (0.2, 1)[stage % 2]
-        return max(1, round(share * self._peak)), self._peak
+        return max(1, round(share * peak)), peak

@@ -1,12 +1,20 @@
+import asyncio
+import contextlib
 import csv
+import json
+import re
 import subprocess
 
 import pytest
+from aiohttp import web
+from playwright.async_api import expect
 
 from router.lab import processes
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.workloads.generators import WORKLOADS
 from tests.rig import ROOT
+from tests.rig.browser import browser_page
+from tests.rig.stack import TOKEN, until
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +62,9 @@ def locust(tokenizer, tmp_path_factory):
         yield command
 
 
-def run(command, expect=0):
+def run(command, exit_code=0):
     result = subprocess.run(command, capture_output=True, text=True, timeout=90)
-    assert result.returncode == expect, result.stderr[-3000:]
+    assert result.returncode == exit_code, result.stderr[-3000:]
     return result.stderr
 
 
@@ -65,6 +73,11 @@ def rows_of(prefix):
         return {
             (row["Name"], row["Type"]) for row in csv.DictReader(file) if int(row["Request Count"])
         }
+
+
+def tokens_of(prefix):
+    with open(f"{prefix}_tokens.csv") as file:
+        return {row["Name"]: row for row in csv.DictReader(file)}
 
 
 def test_every_locust_user_reports_its_times_apart(locust, tmp_path):
@@ -90,8 +103,12 @@ def test_every_locust_user_reports_its_times_apart(locust, tmp_path):
             0.1,
         )
     )
-    kinds = ("first token", "per token", "total", "token reuse %")
-    assert {(name, kind) for name in workloads for kind in kinds} <= rows_of(tmp_path / "out")
+    # That table is in milliseconds, so it holds nothing else.
+    expected = {
+        (name, kind) for name in workloads for kind in ("first token", "per token", "total")
+    }
+    assert rows_of(tmp_path / "out") == expected | {("Aggregated", "")}
+    assert tokens_of(tmp_path / "out").keys() == {*workloads, "all"}
 
 
 @pytest.mark.parametrize(("shape", "users"), [("step", ["5", "10"]), ("burst", ["2", "10"])])
@@ -110,7 +127,7 @@ def test_a_missed_threshold_sets_the_exit_code_under_each_shape(locust, shape, u
         0.5,
     )
     log = run(
-        locust(*options, "Unique", files="loadtests/locustfile.py,loadtests/shapes.py"), expect=1
+        locust(*options, "Unique", files="loadtests/locustfile.py,loadtests/shapes.py"), exit_code=1
     )
     assert "threshold missed: token reuse is 0.0%" in log
     assert [line.split()[-6] for line in log.splitlines() if "Shape test updating" in line] == users
@@ -130,3 +147,67 @@ def test_a_distributed_run_with_the_web_ui(locust, tmp_path):
         processes.wait_until_ok(processes.local_url(web_port), process)
         assert process.wait(60) == 0
     assert ("chat", "first token") in rows_of(tmp_path / "out")
+    assert float(tokens_of(tmp_path / "out")["chat"]["Token Reuse"]) > 0.1
+
+
+@contextlib.asynccontextmanager
+async def web_ui(locust, *options, log=None):
+    (port,) = processes.free_ports(1)
+    command = locust("--web-host", "127.0.0.1", "--web-port", port, *options)
+    with processes.child(command, log=log) as process:
+        await asyncio.to_thread(processes.wait_until_ok, processes.local_url(port), process)
+        yield processes.local_url(port)
+
+
+async def test_each_run_from_the_form_starts_cold_and_is_judged_when_it_stops(
+    locust, stack, tmp_path
+):
+    async def post(path, **form):
+        async with stack.http.post(url + path, data=form) as reply:
+            return await reply.json()
+
+    replica, log = await stack.replica(), tmp_path / "log"
+    form = {"user_count": 4, "spawn_rate": 4, "host": f"{replica.url}/", "user_rate": 20}
+    async with web_ui(locust, "--logfile", log, "Chat") as url:
+        refusal = await post("/swarm", **form, min_token_reuse="50%")
+        assert refusal["message"] == "Min Token Reuse: write a number from 0 to 1"
+        salts = []
+        for least, verdict in ((0.995, "under 99.5%"), (0.01, "every threshold was met")):
+            assert (await post("/swarm", **form, min_token_reuse=least))["success"]
+            await until(lambda: len(replica.seen) > 30)
+            await post("/stop")
+            assert verdict in log.read_text().splitlines()[-1]
+            await until(lambda: not replica.open_requests)
+            salts.append(json.loads(replica.seen[10][2])["cache_salt"])
+            replica.seen.clear()
+    assert salts[0] != salts[1]
+
+
+@pytest.mark.system
+async def test_its_page_weighs_reuse_by_tokens_and_charts_first_tokens(locust, stack):
+    async def answer(request):
+        """One long miss, and then short hits: 75% of requests hit, and 7.3% of tokens."""
+        if len(replica.seen) > 4:
+            await asyncio.Event().wait()
+        prompt, cached = (3800, 0) if len(replica.seen) == 1 else (100, 100)
+        usage = {"prompt_tokens": prompt, "prompt_tokens_details": {"cached_tokens": cached}}
+        last = {"choices": [{"finish_reason": "stop"}], "usage": usage}
+        return web.Response(body=TOKEN + b"data: %b\n\n" % json.dumps(last).encode())
+
+    replica = await stack.replica()
+    replica.fault = answer
+    async with web_ui(locust, "-H", replica.url, "Chat") as url, browser_page() as page:
+        await page.goto(url)
+        await page.get_by_text("Custom parameters").click()
+        await page.locator("[name=minTokenReuse], [name=min_token_reuse]").fill("0.5")
+        await page.get_by_role("button", name="Start").click()
+        await until(lambda: len(replica.seen) > 4, seconds=60)
+        too_long = asyncio.create_task(asyncio.sleep(10.1))  # for the fifth request to wait
+        await expect(page.locator("#panel tr").last).to_contain_text(
+            "4,100 300 7.3%", use_inner_text=True
+        )
+        await expect(page.locator("#panel path.p90")).to_have_attribute("d", re.compile("M.*L"))
+        await too_long
+        await page.get_by_role("button", name="Stop").click()
+        missed = "This run: missed: 1 of 5 requests failed; token reuse is 7.3%, under 50%."
+        await expect(page.locator("#verdict")).to_have_text(missed)
