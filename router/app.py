@@ -44,6 +44,7 @@ from router.routing.placement import Placer
 from router.telemetry.metrics import Metrics
 from router.telemetry.recorder import TraceRecorder
 from router.telemetry.reporter import Reporter
+from router.telemetry.usage_log import UsageLog
 from router.tenancy.reloading import Tenants
 from router.tenancy.roster import Source
 
@@ -69,7 +70,8 @@ class Router:
         self._delay_s = KUBERNETES_SHUTDOWN_DELAY_S * in_pod if delay is None else delay
 
         self.metrics = Metrics()
-        self.reporter = Reporter(self.metrics)
+        self.usage_log = UsageLog(settings.usage_log) if settings.usage_log else None
+        self.reporter = Reporter(self.metrics, self.usage_log)
         self.placer = Placer(settings.policy, settings.routing.tuning())
         self.fleet = Fleet(settings, self.placer, time.monotonic)
         self.dispatcher = Dispatcher(
@@ -115,6 +117,7 @@ class Router:
             recorder=TraceRecorder(settings.record_trace) if settings.record_trace else None,
         )
         export_gauges(self.metrics, self.decider, self.watches, self.sharing)
+        self._export_gauges()
         self._pacer = Pacer()
         self._tasks: set[asyncio.Task[None]] = set()
         self._patient_until = math.inf
@@ -261,7 +264,7 @@ class Router:
             settings, fleet, self.retries, self.forwarder.attempts, self.connections
         )
         self._spawn(self.tokenizers.run(http))
-        optional = self.holding, self.sharing, self.tenants
+        optional = self.holding, self.sharing, self.tenants, self.usage_log
         for part in (fleet, watchdog, *optional, *self.watches):
             if part:
                 self._spawn(part.run())
@@ -286,10 +289,18 @@ class Router:
             await asyncio.wait(self._tasks, timeout=0.5)
         self.connections.close_idle(math.inf)
         await self.decider.offload.close()
+        if self.usage_log:
+            await asyncio.to_thread(self.usage_log.close)
         if self.proxy.recorder:
             self.proxy.recorder.close()
         if self.proxy.tracing:
             await asyncio.to_thread(self.proxy.tracing.close)
+
+    def _export_gauges(self) -> None:
+        gauge = self.metrics.gauge
+        if usage := self.usage_log:
+            gauge("usage_log_failing", "1 while it cannot be written.", lambda: bool(usage.problem))
+            gauge("usage_log_waiting_lines", "Lines not yet written.", lambda: usage.waiting)
 
     def _metrics_page(self) -> Iterator[bytes]:
         self.metrics.forget_replicas_except(self.placer.replicas)

@@ -10,8 +10,14 @@ _COMMENTS = re.compile(rb"(?::[^\n]*\n|\r?\n)*")
 # Generated text holds no raw line break, so it cannot pose as the start of an event.
 _ERROR_EVENT = re.compile(rb'^(?:data: ?\{"error"|event: (?:error|response\.failed))', re.MULTILINE)
 _STATUS = re.compile(rb'"code": ?(4\d\d|503)|(invalid_request_error)')
-_LAST_EVENTS = (b"[DONE]", b"message_stop", b"response.completed", b"response.incomplete",
-                b"response.failed")  # fmt: skip
+_LAST_EVENT = re.compile(
+    rb"^(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete|failed)))",
+    re.MULTILINE,
+)
+_TEXT = re.compile(
+    rb'"(?:content|text|delta|reasoning|thinking|arguments|partial_json)": ?"((?:[^"\\]|\\.)+)"'
+)
+_SAMPLE_BYTES = 8192
 
 
 def split_comments(data: bytes) -> tuple[bytes, bytes]:
@@ -39,7 +45,25 @@ def has_token(api: Api, events: bytes) -> bool:
 
 
 def has_last_event(events: bytes) -> bool:
-    return any(last in events for last in _LAST_EVENTS)
+    return _LAST_EVENT.search(events) is not None
+
+
+def end_of_events(data: bytes) -> int:
+    """Where the last whole event in `data` ends."""
+    if data.endswith(b"\n\n"):
+        return len(data)
+    return max(
+        (at + len(gap) for gap in (b"\n\n", b"\n\r\n") if (at := data.rfind(gap)) >= 0), default=0
+    )
+
+
+def words_in_each(events: bytes) -> float:
+    """The mean over those that add text, which errs low as a count of their tokens."""
+    lines = events[-_SAMPLE_BYTES:].split(b"\n")
+    # The Responses API repeats the whole text in its closing events.
+    added = (_TEXT.search(line) for line in lines if b'"delta"' in line or b'"choices"' in line)
+    counts = [max(1, len(found[1].split())) for found in added if found]
+    return sum(counts) / len(counts) if counts else 1
 
 
 def _status(error_event: bytes) -> int:

@@ -24,6 +24,8 @@ class Route:
     path: str
     api: Api = "openai"  # the shape of its errors and streams
     read: Reader | None = None  # None if the route never runs the model, and so has no cache
+    usage_on_request: bool = False  # its streams have usage only if they are asked to
+    takes_form: bool = False  # its body is multipart, and not JSON
 
 
 MODELS = Route("GET", "/v1/models")
@@ -34,9 +36,9 @@ CANCEL_RESPONSE = Route("POST", "/v1/responses/{id}/cancel", "responses")
 ROUTES = {
     route.path: route
     for route in (
-        Route("POST", "/v1/chat/completions", read=read_chat),
+        Route("POST", "/v1/chat/completions", read=read_chat, usage_on_request=True),
         Route("POST", "/v1/chat/completions/batch", read=read_chat_batch),
-        Route("POST", "/v1/completions", read=read_completions),
+        Route("POST", "/v1/completions", read=read_completions, usage_on_request=True),
         RESPONSES,
         Route("POST", "/v1/messages", "messages", read_messages),
         Route("POST", "/v1/messages/count_tokens", "messages"),

@@ -1,10 +1,17 @@
-"""Reads the token counts in a reply of any API."""
+"""Asks for the token counts of a stream, reads them in a reply of any API, and removes them."""
 
 import re
 from typing import NamedTuple
 
+from router.prompt.body import Body
+
+USAGE_MARK = b'"prompt_tokens"'  # in each event of a chat or completions stream that has usage
+USAGE_BYTES = 2048
+
 _COUNT = re.compile(rb'"(\w{5,20}_tokens)": ?(\d{1,12})')
-_USAGE_BYTES = 768
+_SECONDS = re.compile(rb'"usage": ?\{[^{}]{0,64}"seconds": ?(\d{1,9})')
+_NO_CHOICES = re.compile(rb'"choices": ?\[\]')
+_TRUE_WORDS = ("1", "on", "t", "true", "y", "yes")
 
 
 class Usage(NamedTuple):
@@ -13,13 +20,53 @@ class Usage(NamedTuple):
     output: int
 
 
+def is_true(value: object) -> bool:
+    """As vLLM reads a boolean field."""
+    return value == 1 or (isinstance(value, str) and value.lower() in _TRUE_WORDS)
+
+
+def ask_for_usage(body: Body) -> bool:
+    """Makes a chat or completions stream end with its usage. True if the client had not asked."""
+    options = body.get("stream_options", {})
+    if not isinstance(options, dict) or is_true(options.get("include_usage")):
+        return False
+    # It does nothing by itself, but beside `include_usage` it would put usage in every event.
+    options.pop("continuous_usage_stats", None)
+    body.set("stream_options", options | {"include_usage": True})
+    return True
+
+
+def without_usage_events(events: bytes) -> tuple[bytes, bool]:
+    """Drops events that hold only usage. Also says if the replica puts usage beside its tokens,
+    which it does for every client under --enable-force-include-usage; then nothing is dropped."""
+    gap = b"\r\n\r\n" if b"\r\n\r\n" in events else b"\n\n"
+    kept = []
+    for event in events.split(gap):
+        if USAGE_MARK not in event or b'"usage":' not in event:
+            kept.append(event)
+        elif not _NO_CHOICES.search(event):
+            return events, True
+    return gap.join(kept), False
+
+
+def usage_start(reply_end: bytes) -> int:
+    """-1 if there is none. /v2/embed has a name of its own for it."""
+    start = reply_end.rfind(b'"usage":')
+    return start if start >= 0 else reply_end.rfind(b'"billed_units":')
+
+
+def read_audio_seconds(reply_end: bytes) -> int:
+    found = _SECONDS.match(reply_end, max(0, usage_start(reply_end)))
+    return int(found[1]) if found else 0
+
+
 def read_usage(reply_end: bytes) -> Usage | None:
     """The last usage object in a reply or stream of any API. Inside a JSON string a quote is
     escaped, so generated text cannot pose as one."""
-    start = reply_end.rfind(b'"usage":')
-    if start < 0:
+    start = usage_start(reply_end)
+    if start < 0 or b"null" in reply_end[start + 8 : start + 13]:
         return None
-    counts = dict(reversed(_COUNT.findall(reply_end, start, start + _USAGE_BYTES)))
+    counts = dict(reversed(_COUNT.findall(reply_end, start, start + USAGE_BYTES)))
     prompt = counts.get(b"prompt_tokens") or counts.get(b"input_tokens")
     if prompt is None:
         return None

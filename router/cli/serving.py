@@ -43,6 +43,9 @@ def serve(
         bool | None, Option(help="Add replica, reason and predicted cached tokens to replies.")
     ] = None,
     record_trace: Annotated[Path | None, Option(help="Append a trace for `simulate`.")] = None,
+    usage_log: Annotated[
+        Path | None, Option(help="Append a JSON line for each request; - is standard output.")
+    ] = None,
     log_level: Annotated[str | None, Option(help="debug, info, warning or error.")] = None,
     log_format: Annotated[str | None, Option(help="text or json.")] = None,
     config: ConfigFile = None,
@@ -61,6 +64,7 @@ def serve(
         "policy": policy,
         "decision_headers": decision_headers,
         "record_trace": record_trace,
+        "usage_log": usage_log,
         "log_level": log_level,
         "log_format": log_format,
     }
@@ -89,7 +93,7 @@ async def _serve(settings: Settings, tenants: Tenants, env: Mapping[str, str]) -
         # A second signal skips the drain.
         await _first_of(asyncio.create_task(router.drain()), asyncio.create_task(signals.get()))
         collecting.cancel()
-    return 1 if router.fault.done() else 0
+    return 1 if router.fault.done() or (router.usage_log and router.usage_log.lost) else 0
 
 
 async def _first_of(*awaited: "asyncio.Future[None]") -> None:

@@ -178,6 +178,7 @@ class Settings(Section):
     log_format: Literal["text", "json"] = "text"
     otlp_endpoint: str | None = None
     record_trace: Path | None = None
+    usage_log: Path | None = None
 
     tokenizer: str | None = None
     chat_template: Path | None = None

@@ -21,7 +21,7 @@ from router.pacing import Pacer
 from router.prompt.chain import Prompt
 from router.prompt.fingerprint import Model
 from router.telemetry.reporter import Reporter
-from router.tenancy.directory import Caller
+from router.tenancy.directory import LONGEST_NAME, USER_HEADER, Caller
 from router.tenancy.reloading import Tenants
 
 
@@ -78,11 +78,16 @@ class Decider:
             message = "No valid credential. Send a key as `Authorization: Bearer` or `x-api-key`."
             raise ApiError(401, "invalid_api_key", message)
         request.record.tenant = caller.tenant
+        if self.reporter.usage_log:
+            request.record.user = (caller.user or request.headers.get(USER_HEADER, ""))[
+                :LONGEST_NAME
+            ]
         return caller
 
     async def _parse(self, decision: Decision) -> ParsedBody:
         request = decision.request
         if not request.has_body:
+            request.record.is_free = True
             return ParsedBody("", Prompt(), response_id=request.response_id)
         context: Context = request.route, decision.caller, self.fleet.models
         try:
@@ -94,6 +99,10 @@ class Decider:
             self.reporter.fell_back(parsed.model, parsed.fallback)
         record, prompt = request.record, parsed.prompt
         record.model, record.tokens, record.exact = parsed.model, prompt.tokens, prompt.exact
+        if self.reporter.usage_log:
+            record.user = record.user or parsed.user
+            if parsed.model == UNLISTED_MODEL:
+                record.unlisted_model = parsed.asked_model[:LONGEST_NAME]
         return parsed
 
     def _inline(self, decision: Decision, context: Context) -> ParsedBody | None:

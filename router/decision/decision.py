@@ -88,7 +88,7 @@ class Decision:
         if (limits := self._limits) is None:
             return
         self._limits = None
-        limits.leave(self.caller)
+        limits.leave(self.caller, self.request)
         self.body.release()
         output, now = self.request.record.output, time.monotonic()
         try:

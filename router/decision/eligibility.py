@@ -75,7 +75,7 @@ def _for_model(fleet: Fleet, decision: Decision, salted_route: str) -> Constrain
 def _no_candidate(fleet: Fleet, route: Route, constraint: Constraint) -> ApiError:
     needed = constraint.context_tokens
     servers = [s for s in fleet.serving(constraint.model) if s.models.fits(needed)]
-    live = [server for server in servers if server.is_usable]
+    live = [server for server in servers if server.is_usable and not server.is_drained]
     if not live:
         states = sorted({server.state for server in servers})
         cause = f"they are {' or '.join(states)}" if states else "none has been found"
@@ -94,7 +94,7 @@ def _at_holder(
     fleet: Fleet, constraint: Constraint, caller: Caller, response_id: str
 ) -> Constraint:
     """An id that the client chose names no replica, so it leaves the constraint as it is."""
-    tag = response_ids.holder_tag(caller.secret, response_id, caller.owner)
+    tag = caller.holder_tag(response_id)
     if tag is None and not caller.space:
         return constraint
     names = (replica.name for replica in fleet.server_of)

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from router.api.errors import ApiError
+from router.decision.request import Request
 from router.tenancy.directory import Caller
 
 
@@ -18,6 +19,6 @@ class TenantLimits:
         self._in_flight[caller.tenant] += 1
         self.in_flight += 1
 
-    def leave(self, caller: Caller) -> None:
+    def leave(self, caller: Caller, request: Request) -> None:
         self._in_flight[caller.tenant] -= 1
         self.in_flight -= 1

@@ -9,6 +9,7 @@ import msgspec
 
 from router.api.errors import ApiError
 from router.api.routes import RESPONSES, Route
+from router.api.usage import ask_for_usage, is_true
 from router.decision.legs import Legs, open_for_legs
 from router.fleet.fleet import UNLISTED_MODEL
 from router.fleet.salt_versions import Gap, gap_for_request
@@ -16,8 +17,8 @@ from router.prompt.body import BadBody, Body
 from router.prompt.chain import TOKEN_BYTES, Prompt, digest
 from router.prompt.fingerprint import Fallback, Fingerprinter, Model
 from router.prompt.inputs import OutOfTime, Tick, unlimited
-from router.tenancy.directory import Caller
-from router.tenancy.sealing import CacheSpace, seal
+from router.tenancy.directory import LONGEST_NAME, Caller
+from router.tenancy.sealing import seal, user_in
 
 
 class UnknownModel(Exception):
@@ -38,6 +39,9 @@ class ParsedBody(msgspec.Struct):
     needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
     legs: Legs | None = None  # if set, the body lacks that brace and these fields
     body: bytes | None = None  # None if the client's own bytes go on
+    content_type: str = ""  # of the body that goes on, if that is not JSON
+    hides_usage: bool = False  # the router has asked for the stream's usage, and the client has not
+    user: str = ""  # as the body names it; read only if the caller is metered
     on_usage: Callable[[int], None] | None = (
         None  # takes the engine's count, if ours is an estimate
     )
@@ -56,7 +60,7 @@ def parse_body(
     try:
         body = Body(raw)
         model = _resolve_model(body, caller, models)
-        return _parse(body, route, caller.space, model, fingerprint, tick, last_chance)
+        return _parse(body, route, caller, model, fingerprint, tick, last_chance)
     except BadBody as error:
         raise ApiError(400, "bad_body", str(error)) from None
 
@@ -64,13 +68,18 @@ def parse_body(
 def _parse(
     body: Body,
     route: Route,
-    space: CacheSpace | None,
+    caller: Caller,
     model: Model,
     fingerprint: Fingerprinter,
     tick: Tick,
     last_chance: bool,
 ) -> ParsedBody:
-    parsed = ParsedBody(model.name, Prompt(), stream=body.get("stream") is True)
+    stream, space = body.get("stream", False), caller.space
+    parsed = ParsedBody(model.name, Prompt(), stream=stream is not False and is_true(stream))
+    if caller.is_metered:
+        parsed.user = user_in(body)[:LONGEST_NAME]
+        if parsed.stream and route.usage_on_request:
+            parsed.hides_usage = ask_for_usage(body)
     parsed.asked_model = body.get("model", "")
     limit = (
         body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")

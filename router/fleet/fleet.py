@@ -64,7 +64,12 @@ class Fleet:
         """Replaces what one source of discovery has found."""
         self._found[source] = list(endpoints)
         wanted = {e.name: e for found in self._found.values() for e in found}
-        gone = [s for name, s in self.servers.items() if wanted.get(name) != s.endpoint]
+        changed = [s for name, s in self.servers.items() if wanted.get(name) != s.endpoint]
+        gone = [
+            s
+            for s in changed
+            if not (s.name in wanted and wanted[s.name].is_same_server(s.endpoint))
+        ]
         for server in gone:
             server.note_left()
             del self.servers[server.name]
@@ -74,6 +79,8 @@ class Fleet:
             if name not in self.servers:
                 self.servers[name] = Server(endpoint, self._settings.health, self)
                 self.on_join(self.servers[name])
+            elif self.servers[name].endpoint != endpoint:
+                self.servers[name].note_endpoint(endpoint)
         if gone:
             self._update_members()
 
@@ -231,7 +238,9 @@ class Fleet:
         servers = [
             server
             for server in self.serving(model)
-            if server.models.fits(context_tokens) and not predates(server.version, salted_since)
+            if server.models.fits(context_tokens)
+            and not predates(server.version, salted_since)
+            and (holder or not server.is_drained)
         ]
         if subset is not None:
             servers = [server for server in servers if (server.url.host, server.url.port) in subset]

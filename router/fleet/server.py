@@ -10,7 +10,7 @@ only just begun to fail its probes is in doubt: it is still used where there is 
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from yarl import URL
@@ -35,7 +35,7 @@ _BLOCKS_BY_RANK_SINCE = (0, 21)  # earlier versions give every rank the sum over
 
 @dataclass(frozen=True)
 class Endpoint:
-    """What discovery finds. If any field differs, it is another server."""
+    """What discovery finds. If more than its weight and cache size differ, it is another server."""
 
     name: str  # the same on every router: a pod's name, or host:port
     url: str
@@ -44,6 +44,9 @@ class Endpoint:
     cache_tokens: int | None = None
     role: Role = "both"
     pull_address: str | None = None  # of its peer tier, if not its host and the usual port
+
+    def is_same_server(self, other: "Endpoint") -> bool:
+        return self == replace(other, weight=self.weight, cache_tokens=self.cache_tokens)
 
 
 def endpoint_name(url: str) -> str:
@@ -67,6 +70,9 @@ class Server:
         self.problem = ""
         self.ejected = False
         self.has_left = False
+        self.is_drained = (
+            False  # by the operator; it gets only requests for responses that it holds
+        )
         self.progress_at = 0.0  # when it last sent a byte or moved a counter
         self.version: tuple[int, ...] | None = None  # vLLM's, if it says
         self.models = NO_MODELS
@@ -94,11 +100,13 @@ class Server:
             return "leaving"
         if self.health != "up":
             return self.health
-        return "asleep" if self.asleep else "ejected" if self.ejected else "up"
+        if self.asleep:
+            return "asleep"
+        return "drained" if self.is_drained else "ejected" if self.ejected else "up"
 
     @property
     def is_live(self) -> bool:
-        return self.state in ("up", "ejected")
+        return self.state in ("up", "ejected", "drained")
 
     @property
     def is_usable(self) -> bool:
@@ -118,6 +126,22 @@ class Server:
     def note_left(self) -> None:
         self.has_left = True
         self.ask_for_canary()  # so that it ends
+
+    def note_endpoint(self, endpoint: Endpoint) -> None:
+        """A new weight or cache size loses neither what it has cached nor what it has proved."""
+        self.endpoint = endpoint
+        for replica in self.replicas:
+            replica.weight = endpoint.weight
+            replica.cache_tokens = endpoint.cache_tokens or replica.cache_tokens
+        self._listener.server_reshaped(self)
+
+    def note_drained(self, is_drained: bool) -> None:
+        if is_drained != self.is_drained:
+            self.is_drained = is_drained
+            log.info(
+                "replica %s is %s", self.name, "drained" if is_drained else "no longer drained"
+            )
+            self._listener.server_changed(self)
 
     def note_up(self, now: float, joins_busy_fleet: bool) -> None:
         if joins_busy_fleet and self._in_doubt_until is None:

@@ -1,10 +1,10 @@
 """One call to one replica: send the request, and read the reply."""
 
 import time
-from collections import deque
 
 from router.api.events import opening_error, split_comments
 from router.decision.decision import Decision
+from router.decision.metering import Metering
 from router.decision.request import RANK_HEADER
 from router.decision.retries import Cause
 from router.proxy.connections import Connections
@@ -54,6 +54,10 @@ class Attempt:
     def chunks(self) -> int:
         return self._reads + (self._splice.events if self._splice else 0)
 
+    @property
+    def spliced_events(self) -> int:
+        return self._splice.events if self._splice else 0
+
     async def start(self, header_lines: list[bytes]) -> Cause | None:
         """Gets the reply's head and first bytes, or says why not. Only comments reach the client."""
         reused = self._connections.reuse(self.server)
@@ -87,12 +91,13 @@ class Attempt:
             self._reads += 1
         return self.aborted
 
-    def began_answer(self, recent: deque[bytes], may_splice: bool) -> None:
+    def began_answer(self, metering: Metering, may_splice: bool) -> None:
         """Call at a stream's first token. Later events may then go straight to the client."""
         self.is_answering = True
         self.decision.saw_first_token()
         if may_splice:
-            self._splice = Splice(self.reply.http, self.decision.parsed.salt, recent)
+            salt = self.decision.parsed.salt
+            self._splice = Splice(self.reply.http, salt, metering.withheld, metering.recent)
 
     async def read(self) -> bytes:
         """The next bytes that are not spliced, or none at the end. `aborted` tells of a cut."""
@@ -177,5 +182,6 @@ class Attempt:
         if (rank := decision.lease.replica.rank) is not None:
             head += f"{RANK_HEADER}: {rank}\r\n"
         if request.route.method == "POST":
-            head += f"Content-Type: application/json\r\nContent-Length: {sum(map(len, body))}\r\n"
+            kind = decision.parsed.content_type or "application/json"
+            head += f"Content-Type: {kind}\r\nContent-Length: {sum(map(len, body))}\r\n"
         return [b"".join([head.encode(errors="surrogateescape"), *header_lines, b"\r\n"]), *body]

@@ -1,13 +1,12 @@
 """Passes a replica's reply to the client, chunk by chunk, as fast as the client takes it."""
 
-from collections import deque
-
 from aiohttp import web
 
 from router.api import events
 from router.api.errors import ApiError, quoted_error
 from router.api.redaction import check_for_secrets, withhold_echo
-from router.api.usage import read_usage
+from router.api.usage import read_audio_seconds, read_usage
+from router.decision.metering import Metering
 from router.proxy.attempt import Attempt
 from router.proxy.headers import reply_headers
 from router.proxy.wire.upstream import EVENT_END
@@ -36,11 +35,13 @@ async def relay(attempt: Attempt, router_key: bytes) -> web.StreamResponse:
     reply.record.status = status
     if status < 300:
         decision.saw_usage(read_usage(body))
+        if decision.request.route.takes_form:
+            reply.record.audio_s = read_audio_seconds(body)
     return reply.whole(status, reply_headers(attempt.head), body)
 
 
 async def _stream(attempt: Attempt) -> web.StreamResponse:
-    decision, reply, record = attempt.decision, attempt.reply, attempt.reply.record
+    decision, reply = attempt.decision, attempt.reply
     api, salt, head = decision.request.route.api, decision.parsed.salt, attempt.head
     headers = reply_headers(head)
     if not attempt.is_stream and (length := head.headers.get(b"content-length")):
@@ -48,34 +49,40 @@ async def _stream(attempt: Attempt) -> web.StreamResponse:
     response = await reply.open(head.code, headers)
     both_chunked = head.chunked and "Transfer-Encoding" in response.headers
     chunk, attempt.first = attempt.first, b""
-    recent: deque[bytes] = deque(maxlen=3)  # enough to hold the usage
+    metering = Metering(decision, attempt.is_stream)
     awaits_token = attempt.is_stream and not events.opening_error(chunk)
     cut: ApiError | None = None
-    while chunk:
-        if salt and salt in chunk:
-            cut = withhold_echo(502, chunk, salt, b"")
-            break
-        await response.write(chunk)
-        if awaits_token and events.has_token(api, chunk):
-            awaits_token = False
-            attempt.began_answer(recent, may_splice=both_chunked)
-        recent.append(chunk)
-        chunk = await attempt.read()
-    ending = b"".join(recent)
-    if _ends_early(attempt, ending):
-        attempt.abort("reset")
-    if attempt.aborted:
-        cut = ApiError(502, "stream_cut", _CUTS[attempt.aborted])
-    record.output = attempt.chunks
+    status = None
+    try:
+        while chunk:
+            if salt and salt in chunk:
+                cut = withhold_echo(502, chunk, salt, b"")
+                break
+            if passed := metering.feed(chunk):
+                await response.write(passed)
+            if awaits_token and events.has_token(api, chunk):
+                awaits_token = False
+                attempt.began_answer(metering, may_splice=both_chunked)
+            chunk = await attempt.read()
+        if _ends_early(attempt, metering):
+            attempt.abort("reset")
+        if attempt.aborted:
+            cut = ApiError(502, "stream_cut", _CUTS[attempt.aborted])
+        if rest := metering.flush():
+            await response.write(rest)
+        status = None if cut else head.code
+    finally:
+        metering.events += attempt.spliced_events
+        metering.end(status)
     if cut is None:
-        record.status = (attempt.is_stream and events.closing_error(ending)) or head.code
-        decision.saw_usage(read_usage(ending))
         return response
+    ending = metering.ending
     if attempt.is_stream and ending and not ending.endswith((b"\n\n", EVENT_END)):
         await response.write(b"\n\n")
     return await reply.refuse(cut, api)
 
 
-def _ends_early(attempt: Attempt, ending: bytes) -> bool:
+def _ends_early(attempt: Attempt, metering: Metering) -> bool:
     """With neither a length nor chunking, only its last event shows that a stream is whole."""
-    return attempt.is_stream and not attempt.head.is_framed and not events.has_last_event(ending)
+    is_open_ended = attempt.is_stream and not attempt.head.is_framed
+    return is_open_ended and not events.has_last_event(metering.ending)

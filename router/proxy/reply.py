@@ -79,6 +79,7 @@ class Reply:
     def _add_own(self, headers: Headers) -> None:
         record = self.record
         headers.append((b"X-Request-Id", record.request_id.encode()))
+        headers += record.limit_headers
         if self._options.decision_headers and record.replica:
             headers += (
                 (b"X-Warmroute-Replica", record.replica.encode()),

@@ -44,6 +44,9 @@ class Metrics:
         self.tenant_requests = Counter(
             "tenant_requests", "Requests per tenant.", "tenant", "status"
         )
+        self.alias_requests = Counter(
+            "alias_requests", "Requests on each side of an alias.", "alias", "model", "status"
+        )
         self.prompt_tokens = Counter("prompt_tokens", "Prompt tokens of served requests.", *who)
         self.output_tokens = Counter(
             "output_tokens", "Output tokens, or chunks if unreported.", *who
@@ -65,6 +68,11 @@ class Metrics:
         self.dropped_lines = DROPPED_LINES
         self.first_token = Histogram(
             "first_token_seconds", "Time to a stream's first output token.", _SECONDS, *who
+        )
+        self.alias_first_token = Histogram(
+            "alias_first_token_seconds",
+            "The same for each side of an alias; warm if half of the prompt was cached.",
+            *(_SECONDS, "alias", "model", "cache"),
         )
         self.routing = Histogram(
             "routing_seconds", "Time to parse, fingerprint and choose.", _FAST_SECONDS
@@ -101,9 +109,18 @@ class Metrics:
             self.hold.observe(record.hold_s)
         if record.queue_s is not None:
             self.queue_wait.observe(record.queue_s)
-        if record.status != 200 or not record.tokens:
+        if record.alias:
+            self._observe_alias(record, status)
+        if not record.tokens:
             return
         who = (record.model, tenant)
+        if record.status != 200:
+            prompt, output, _ = record.used()
+            if prompt:  # it was cut or abandoned
+                self.prompt_tokens[who] += prompt
+                self.predicted_tokens[who] += record.predicted
+                self.output_tokens[who] += output
+            return
         if record.first_token_s is not None:
             self.first_token.observe(record.first_token_s, who)
         self.prompt_tokens[who] += record.reported_tokens or record.tokens
@@ -111,6 +128,15 @@ class Metrics:
         self.output_tokens[who] += record.output
         if record.cached is not None and record.reported_tokens:
             self._check(record, record.model, tenant, record.reported_tokens, record.cached)
+
+    def _observe_alias(self, record: Record, status: str) -> None:
+        self.alias_requests[record.alias, record.model, status] += 1
+        if record.first_token_s is not None:
+            cached = record.predicted if record.cached is None else record.cached
+            cache = "warm" if 2 * cached >= (record.reported_tokens or record.tokens) else "cold"
+            self.alias_first_token.observe(
+                record.first_token_s, (record.alias, record.model, cache)
+            )
 
     def _check(self, record: Record, model: str, tenant: str, prompt: int, cached: int) -> None:
         tokens, requests = self.checked_tokens, self.checked_requests

@@ -31,3 +31,19 @@ class Record(msgspec.Struct, gc=False):
     reported_tokens: int | None = None
     cached: int | None = None
     output: int = 0
+    is_estimate: bool = False  # the reply had usage, but was cut before its final counts
+    is_free: bool = False  # it fetches a stored response, whose usage has been counted already
+    audio_s: int = 0
+    user: str = ""  # any text of the caller's, as is `unlisted_model`
+    unlisted_model: str = ""
+    alias: str = ""  # as the config names it
+    limit_headers: tuple[tuple[bytes, bytes], ...] = ()  # what is left of the tenant's limits
+
+    def used(self) -> tuple[int, int, bool]:
+        """The prompt and output tokens that the tenant has used, and if they are an estimate."""
+        if self.reported_tokens is not None and not self.is_free:
+            return self.reported_tokens, self.output, self.is_estimate
+        has_run = self.first_token_s is not None or self.status in (200, CLIENT_GONE)
+        if self.tokens and self.replica and has_run:
+            return self.tokens, self.output, True
+        return 0, 0, False

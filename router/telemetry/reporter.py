@@ -7,6 +7,7 @@ from typing import Any
 
 from router.telemetry.metrics import Metrics
 from router.telemetry.record import Record
+from router.telemetry.usage_log import UsageLog
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +33,16 @@ class _Window:
 
 
 class Reporter:
-    def __init__(self, metrics: Metrics) -> None:
-        self.metrics = metrics
+    def __init__(self, metrics: Metrics, usage_log: UsageLog | None = None) -> None:
+        self.metrics, self.usage_log = metrics, usage_log
         self.recent: deque[Record] = deque(maxlen=50)
         self.unread: deque[Record] = deque(maxlen=50_000)  # the status page takes them each second
         self.drifting: dict[str, bool] = {}
         self._windows: defaultdict[str, _Window] = defaultdict(_Window)
 
     def finished(self, record: Record) -> None:
+        if self.usage_log:
+            self.usage_log.write(record)
         self.metrics.observe(record)
         self.unread.append(record)
         if record.replica:
@@ -88,6 +91,7 @@ def fields_of(record: Record) -> dict[str, Any]:
         "error": record.error,
         "tenant": record.tenant,
         "model": record.model,
+        "alias": record.alias,
         "replica": record.replica,
         "reason": record.reason,
         "attempts": record.attempts if record.attempts > 1 else None,

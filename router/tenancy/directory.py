@@ -6,11 +6,13 @@ from ipaddress import IPv6Address, ip_address
 
 from router.config.tenants import IngressSettings, TenantSettings
 from router.routing.queue import Flow
+from router.tenancy import response_ids
 from router.tenancy.response_ids import Owner
 from router.tenancy.roster import Roster, key_digest
 from router.tenancy.sealing import CacheSpace
 
 USER_HEADER = "X-Warmroute-User"
+LONGEST_NAME = 256  # of a user or model in the usage log
 
 _PRIORITIES = {"high": -1, "normal": 0, "low": 1}
 
@@ -24,6 +26,8 @@ class Caller:
     models: frozenset[str] | None = None
     flow: Flow = Flow()  # noqa: RUF009 - immutable
     max_in_flight: int | None = None
+    is_metered: bool = False  # its streams are made to report their usage
+    user: str = ""  # as its credential names it
 
     @property
     def owner(self) -> Owner:
@@ -32,6 +36,10 @@ class Caller:
     @property
     def secret(self) -> bytes:
         return self.space.secret if self.space else b""
+
+    def holder_tag(self, response_id: str) -> str | None:
+        """The tag of the replica that holds a response, if its id was made for this caller."""
+        return response_ids.holder_tag(self.secret, response_id, self.owner)
 
     def may(self, permission: str) -> bool:
         return self.space is None or permission in self.space.allow
@@ -82,7 +90,7 @@ class Directory:
             tenant.scope,
             tenant.group or name,
             tenant.epoch,
-            user,
+            user if tenant.scope == "user" else "",
             frozenset(tenant.allow),
         )
         models = None if tenant.models is None else frozenset(tenant.models)
@@ -94,7 +102,8 @@ class Directory:
             has_rivals=len(self._roster.tenants) > 1,
             is_outranked=any(_PRIORITIES[other] < priority for other in self._roster.priorities),
         )
-        caller = self._callers[name, user] = Caller(name, space, models, flow, tenant.max_in_flight)
+        caller = Caller(name, space, models, flow, tenant.max_in_flight, True, user)
+        self._callers[name, user] = caller
         return caller
 
 

@@ -24,6 +24,8 @@ class Tenants:
         reading = read(source)
         if reading.problem:
             raise ConfigError(reading.problem)
+        assert reading.settings
+        self._anyone = Caller(is_metered=True) if reading.settings.usage_log else ANYONE
         self.directory = Directory(reading.roster) if reading.roster else None
         self.are_configured = reading.asks_for_keys  # so callers need a credential
         self.problem = ""  # why the files are not in force
@@ -34,7 +36,7 @@ class Tenants:
     def identify(self, headers: Mapping[str, str], peer: str | None) -> Caller | None:
         if self.directory:
             return self.directory.identify(headers, peer)
-        return None if self.are_configured else ANYONE
+        return None if self.are_configured else self._anyone
 
     async def run(self) -> None:
         seen = self._files

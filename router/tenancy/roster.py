@@ -54,6 +54,7 @@ class Reading:
     roster: Roster | None = None  # None if there is a problem, or no tenants are configured
     problem: str = ""
     asks_for_keys: bool = False  # the config has tenants, or looks as if it was meant to
+    settings: Settings | None = None  # less the tenants; None if there is a problem
 
 
 def key_digest(key: str) -> bytes:
@@ -111,6 +112,7 @@ class _Reader:
         self.reading.asks_for_keys = config.has_tenants
         if config.has_tenants:
             self.reading.roster = self._roster(config, name)
+        self.reading.settings = config.model_copy(update={"tenants": []} if config.tenants else {})
 
     def _watched(self, path: Path) -> Path:
         # A pipe, such as the shell's <(...), can be read only once.
@@ -146,10 +148,9 @@ class _Reader:
             return ["api_keys: nobody can call as this tenant; add a key, or configure `ingress`"]
         problems = []
         for index, key in enumerate(tenant.api_keys):
-            user = key.user if tenant.scope == "user" else None
             try:
                 for digest in self._digests(key):
-                    _assign(roster, digest, tenant.name, user)
+                    _assign(roster, digest, tenant, key.user)
             except ConfigError as error:
                 problems.append(f"api_keys[{index}]: {error}")
         return problems
@@ -170,10 +171,11 @@ class _Reader:
         return digests
 
 
-def _assign(roster: Roster, digest: bytes, tenant: str, user: str | None) -> None:
-    holder = roster.tenant_of.get(digest), roster.user_of.get(digest)
-    if holder not in ((None, None), (tenant, user)):
+def _assign(roster: Roster, digest: bytes, tenant: TenantSettings, user: str | None) -> None:
+    holder = roster.tenant_of.get(digest)
+    is_other_user = tenant.scope == "user" and roster.user_of.get(digest) != user
+    if holder and (holder != tenant.name or is_other_user):
         raise ConfigError("another tenant or user has this key; make a new one")
-    roster.tenant_of[digest] = tenant
+    roster.tenant_of[digest] = tenant.name
     if user:
         roster.user_of[digest] = user

@@ -51,7 +51,7 @@ def seal(body: Body, space: CacheSpace, tick: Tick, needs_user: bool = True) -> 
         raise BadBody("`cache_salt` must be a string.")
     user = ""
     if space.scope == "user":
-        user = space.user or _user_in(body)
+        user = space.user or user_in(body)
         if not user and needs_user:
             raise BadBody(
                 "This tenant has a cache for each user. Name the user in the X-Warmroute-User "
@@ -82,11 +82,13 @@ def _drop_guarded(body: Body, allow: frozenset[str]) -> None:
         body.set("vllm_xargs", {key: value for key, value in extra.items() if key not in closed})
 
 
-def _user_in(body: Body) -> str:
+def user_in(body: Body) -> str:
+    for name in (body.get("user"), body.get("safety_identifier")):
+        if name and isinstance(name, str):
+            return name
     metadata = body.get("metadata")
-    from_metadata = metadata.get("user_id") if isinstance(metadata, dict) else None
-    names = (body.get("user"), body.get("safety_identifier"), from_metadata)
-    return next((name for name in names if name and isinstance(name, str)), "")
+    name = metadata.get("user_id") if isinstance(metadata, dict) else None
+    return name if isinstance(name, str) else ""
 
 
 def _namespace_media(value: Any, salt: str, tick: Tick) -> bool:

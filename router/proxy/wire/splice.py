@@ -16,11 +16,14 @@ _COMMENT = ord(":")
 
 
 class Splice:
-    __slots__ = ("_client", "_recent", "_salt", "events")
+    __slots__ = ("_client", "_recent", "_salt", "_withheld", "events")
 
-    def __init__(self, request: web.BaseRequest, salt: bytes, recent: deque[bytes]) -> None:
-        """Reads that hold `salt` are refused. Those that are passed on are added to `recent`."""
+    def __init__(
+        self, request: web.BaseRequest, salt: bytes, withheld: bytes, recent: deque[bytes]
+    ) -> None:
+        """Reads that hold `salt` or `withheld` are refused. The others are added to `recent`."""
         self._client, self._salt, self._recent = request.protocol, salt, recent
+        self._withheld = withheld
         self.events = 0
 
     def pass_on(self, data: bytes) -> bool:
@@ -30,6 +33,8 @@ class Splice:
             return False
         events = count_events(data)
         if not events or (self._salt and self._salt in data):
+            return False
+        if self._withheld and data.find(self._withheld) >= 0:
             return False
         transport.write(data)
         self.events += events
