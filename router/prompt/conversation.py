@@ -17,9 +17,13 @@ def normalise(
     A tool call has its arguments before its name, unless `name_first` is set.
     """
     conversation = []
+    plain_roles = () if as_parts else ("user", "assistant")
     for message in messages:
-        tick()
         role, content = message["role"], message.get("content")
+        if role in plain_roles and type(content) is str and len(message) == 2:
+            conversation.append({"role": role, "content": content})
+            continue
+        tick()
         if as_parts or type(content) is not str or content.startswith(BILLING_LINE):
             content = content_of(role, content, as_parts, tick)
         shaped = {"role": role, "content": content}

@@ -68,11 +68,9 @@ class Conversations:
         fingerprints = memoryview(prompt.chain).cast("Q")
         if prompt.opening_tokens >= prompt.tokens:
             fingerprints = fingerprints[-2:]  # a first turn can only be a repeat
-        by_tip, opening = self._by_tip, prompt.opening
-        for fingerprint in fingerprints[::-1]:
-            if found := by_tip.get(fingerprint ^ opening):
-                return found if prompt.tokens >= found.tokens else None
-        return None
+        tips = map(prompt.opening.__xor__, fingerprints[::-1])
+        found = next(filter(None, map(self._by_tip.get, tips)), None)
+        return found if found and prompt.tokens >= found.tokens else None
 
     def only_relative(self, family: int) -> Conversation | None:
         """The family's latest conversation, if it is between turns and no other is active."""
