@@ -35,6 +35,7 @@ def simulate(
     working_set: Annotated[float, Option(min=0.001, help="Live prefixes over the cache.")] = 0.7,
     fit: Annotated[Path | None, Option(help="Fit the engine to this bench run.")] = None,
     cache_tokens: Annotated[int | None, Option(min=1024, help="Of each replica.")] = None,
+    offload_tokens: Annotated[int, Option(min=0, help="A CPU tier for each replica.")] = 0,
     prefill_rate: Annotated[float | None, Option(min=1, help="Tokens a second.")] = None,
     step_ms: Annotated[float | None, Option(min=0.01, help="An engine step's fixed cost.")] = None,
     batch_tokens: Annotated[int | None, Option(min=64, help="max-num-batched-tokens.")] = None,
@@ -71,6 +72,7 @@ def simulate(
     replicas = replicas or (run and run.manifest.replicas) or Setup.replicas
     given: dict[str, Any] = {
         "cache_tokens": cache_tokens,
+        "offload_tokens": offload_tokens,
         "prefill_tokens_per_s": prefill_rate,
         "step_s": step_ms and step_ms / 1000,
         "batch_tokens": batch_tokens,

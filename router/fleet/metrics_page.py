@@ -11,13 +11,21 @@ MAX_RANKS = 1024
 
 _SERIES = re.compile(
     r"\n(?:vllm:(num_requests_(?:running|waiting|waiting_by_reason)|kv_cache_usage_perc|engine_sleep_state"
-    r"|cache_config_info|num_preemptions_total|prefix_cache_(?:hits|queries)_total"
+    r"|(?:cache|kv_offload)_config_info|num_preemptions_total|prefix_cache_(?:hits|queries)_total"
+    r"|prompt_tokens_cached_by_source_total|external_prefix_cache_hits_total"
+    r"|kv_offload_(?:load_time|total_bytes)_total|mooncake_store_operation_total"
+    r"|(?:nixl|mooncake)_xfer_time_seconds_count"
     r"|(?:prompt|generation)_tokens_total|request_success_total"
     r"|inter_token_latency_seconds_(?:sum|count)"
     r"|request_(?:(?:prefill|queue|decode)_time_seconds|prefill_kv_computed_tokens)_(?:sum|count))"
     r"|(process_start_time_seconds))(?:\{([^\n]*)\})? +(\S+)"
 )
 _LABEL = re.compile(r'(\w{1,64})="([^"\\]*(?:\\.[^"\\]*)*)"')
+# Where hits come from, in vLLM's words and in ours.
+_SOURCES = {"device": "gpu", "host": "cpu", "disk": "disk", "p2p": "peer"}
+SOURCES = (*_SOURCES.values(), "other")
+_SAVES = ("kv_offload_total_bytes_total", "mooncake_store_operation_total")
+_TRANSFERS = ("nixl_xfer_time_seconds_count", "mooncake_xfer_time_seconds_count")
 
 
 @dataclass
@@ -29,6 +37,30 @@ class EnginePage:
     match_tokens: int | None = None  # a hit is a whole number of these
     caching: bool | None = None
     asleep: bool = False
+    offloads: bool = False  # its settings say so
+    cpu_tokens: int | None = None
+    has_storage_tier: bool = False  # below the CPU's. vLLM gives no size for these.
+    has_peer_tier: bool = False
+
+    @property
+    def has_unsized_tier(self) -> bool:
+        values = self.values
+        if self.has_storage_tier or values["from_disk"]:
+            return True
+        if self.cpu_tokens:
+            return False
+        if self.offloads or values["from_cpu"] or any(values[name] for name in _SAVES):
+            return True
+        # Hits of unknown origin are from some store, unless a prefill replica has sent them.
+        return bool(self.cached_by_source()["other"]) and not any(values[n] for n in _TRANSFERS)
+
+    def cached_by_source(self) -> dict[str, float]:
+        """Prompt tokens that were hits, since the engine started."""
+        found: dict[str, float] = {source: self.values[f"from_{source}"] for source in SOURCES}
+        if "from_gpu" not in self.values:  # older versions tell only the GPU from the rest
+            found["gpu"] = self.values["prefix_cache_hits_total"]
+            found["other"] = self.values["external_prefix_cache_hits_total"]
+        return found
 
     def report(self) -> EngineReport:
         return EngineReport(
@@ -40,6 +72,8 @@ class EnginePage:
             token_gaps=self.values["inter_token_latency_seconds_count"],
             token_gaps_s=self.values["inter_token_latency_seconds_sum"],
             prefills=self.values["request_prefill_time_seconds_count"],
+            loaded_tokens=sum(self.values[n] for n in ("from_cpu", "from_disk", "from_peer")),
+            load_seconds=self.values["kv_offload_load_time_total"],
         )
 
 
@@ -74,6 +108,11 @@ def parse_metrics(text: str) -> MetricsPage:
         page.model_name = labels.get("model_name", page.model_name)
         if name == "cache_config_info":
             _read_geometry(engine, labels)
+        elif name == "kv_offload_config_info":
+            _read_tier(engine, labels)
+        elif name == "prompt_tokens_cached_by_source_total":
+            source = _SOURCES.get(labels.get("source", ""), "other")
+            engine.values[f"from_{source}"] += value  # type: ignore[assignment]
         elif name == "engine_sleep_state":
             engine.asleep |= labels.get("sleep_state") == "awake" and not value
         elif name == "num_requests_waiting_by_reason":
@@ -81,6 +120,9 @@ def parse_metrics(text: str) -> MetricsPage:
             engine.values["deferred"] += value * is_deferred  # type: ignore[assignment]
         else:
             engine.values[name] += value  # type: ignore[assignment]
+    if "\nlmcache:" in text:
+        for engine in page.engines.values():
+            engine.offloads = True
     return page
 
 
@@ -100,6 +142,22 @@ def _read_geometry(engine: EnginePage, labels: dict[str, str]) -> None:
     if engine.cache_tokens is None and blocks and engine.block_tokens:
         engine.cache_tokens = blocks * engine.block_tokens
         engine.is_sized_by_blocks = True
+    engine.offloads |= labels.get("kv_offloading_size", "None") != "None"
+    cpu_blocks = _whole(labels.get("simple_cpu_offload_num_blocks", ""))
+    if cpu_blocks and blocks and engine.cache_tokens:
+        engine.cpu_tokens = engine.cache_tokens * cpu_blocks // blocks
+
+
+def _read_tier(engine: EnginePage, labels: dict[str, str]) -> None:
+    """There is a series for each tier, from the engine's first step on."""
+    kind = labels.get("tier", "").partition(":")[2]
+    if kind == "p2p":
+        engine.has_peer_tier = True
+    elif kind in ("", "primary"):
+        engine.offloads = True
+        engine.cpu_tokens = _whole(labels.get("cpu_kv_cache_size_tokens", ""))
+    else:
+        engine.has_storage_tier = True
 
 
 def _whole(text: str) -> int | None:

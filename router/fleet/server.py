@@ -10,17 +10,19 @@ only just begun to fail its probes is in doubt: it is still used where there is 
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from yarl import URL
 
-from router.config.settings import HealthSettings
+from router.config.settings import HealthSettings, ModelSettings
+from router.fleet.cache_sizes import GivenSizes, sizes_of
 from router.fleet.metrics_page import EnginePage, MetricsPage, has_restarted
 from router.fleet.model_list import NO_MODELS, ModelList
 from router.routing.engine_stats import EngineStats
 from router.routing.outliers import Outlier
-from router.routing.replica import Replica
+from router.routing.replica import DEFAULT_CACHE_TOKENS, Replica
 from router.routing.splitting import Role
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ class Endpoint:
     cache_tokens: int | None = None
     role: Role = "both"
     pull_address: str | None = None  # of its peer tier, if not its host and the usual port
+    offload_tokens: int | None = None
 
     def is_same_server(self, other: "Endpoint") -> bool:
         return self == replace(other, weight=self.weight, cache_tokens=self.cache_tokens)
@@ -60,7 +63,14 @@ class Listener(Protocol):
 
 
 class Server:
-    def __init__(self, endpoint: Endpoint, settings: HealthSettings, listener: Listener) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        settings: HealthSettings,
+        listener: Listener,
+        given: Mapping[str, ModelSettings] | None = None,
+    ) -> None:
+        """`given` is the `models` setting, which may say how large a model's caches are."""
         self.endpoint = endpoint
         self.name = endpoint.name
         self.url = URL(endpoint.url)
@@ -88,7 +98,8 @@ class Server:
         self.replicas: list[Replica] = []
         self.metrics_wanted, self.models_wanted = asyncio.Event(), asyncio.Event()  # ahead of time
         self.canary_wanted = asyncio.Event()
-        self._listener = listener
+        self._listener, self._given = listener, given or {}
+        self._gpu_tokens: dict[int | None, int] = {}  # as each engine last showed it
         self._outlier = Outlier(settings.ejection())
         self._stalled_after_s = settings.stalled_after_s
         self._in_doubt_until: float | None = None
@@ -192,6 +203,7 @@ class Server:
             self.models, self.hides_models = models, hidden
             for replica in self.replicas:
                 replica.has_adapters = models.has_adapters
+            self._resize()
             self._listener.server_reshaped(self)
 
     def note_adapter_tried(self, is_loaded: bool) -> None:
@@ -222,10 +234,10 @@ class Server:
             key = number if len(page.engines) > 1 else None
             replica = self.engines[key].replica
             replica.incarnation = self.endpoint.uid + page.started
-            size = self.endpoint.cache_tokens or self._cache_tokens(shown) or replica.cache_tokens
-            replica.cache_tokens = 0 if shown.caching is False else size
             replica.block_tokens = shown.match_tokens or replica.block_tokens
             self.engines[key].observe(shown.report(), booked.get(key, 0))
+        if page.engines:
+            self._resize()
         if shape != self._shape():
             if self.asleep:
                 log.warning("replica %s is asleep and gets no requests", self.name)
@@ -272,6 +284,18 @@ class Server:
             log.warning("replica %s is down: %s", self.name, cause)
         self.health, self.problem = health, cause
 
+    def _resize(self) -> None:
+        given = [GivenSizes(self.endpoint.cache_tokens, self.endpoint.offload_tokens)]
+        if self._given:
+            models = filter(None, (self._given.get(card.name) for card in self.models.bases))
+            given += [GivenSizes(model.cache_tokens, model.offload_tokens) for model in models]
+        lone = next(iter(self.page.engines.values()), EnginePage())
+        for key, engine in self.engines.items():
+            shown = lone if key is None else self.page.engines.get(key, lone)
+            if tokens := self._cache_tokens(shown):
+                self._gpu_tokens[key] = tokens
+            engine.replica.resize(*sizes_of(shown, self._gpu_tokens.get(key), *given))
+
     def _cache_tokens(self, shown: EnginePage) -> int | None:
         is_sum = shown.is_sized_by_blocks and (self.version or (0,)) < _BLOCKS_BY_RANK_SINCE
         return shown.cache_tokens and shown.cache_tokens // (len(self.engines) if is_sum else 1)
@@ -287,7 +311,8 @@ class Server:
             engine.start_gradually(now)
 
     def _shape(self) -> object:
-        return self.life, self.asleep, [(r, r.cache_tokens, r.block_tokens) for r in self.replicas]
+        caches = [(r, r.cache_tokens, r.block_tokens, r.offload_tokens > 0) for r in self.replicas]
+        return self.life, self.asleep, caches
 
     def _set_engines(self, numbers: list[int]) -> None:
         """A lone engine is addressed without the rank header, whatever its number."""
@@ -301,7 +326,8 @@ class Server:
 
     def _new_engine(self, number: int | None) -> EngineStats:
         name = self.name if number is None else f"{self.name}#{number}"
-        replica = Replica(name, weight=self.endpoint.weight)
+        replica = Replica(
+            name, self.endpoint.cache_tokens or DEFAULT_CACHE_TOKENS, self.endpoint.weight
+        )
         replica.has_adapters = self.models.has_adapters
-        replica.cache_tokens = self.endpoint.cache_tokens or replica.cache_tokens
         return EngineStats(replica)

@@ -11,7 +11,8 @@ from router.routing.occupancy import Snapshot
 VERSION = 1
 EXPIRY_S = 3600  # of every key; running routers keep renewing it
 
-RECORDED, TAKEN_BACK, VOIDED = range(3)
+# An EMPTIED hint gives, in place of unnamed tokens, how many of the newest are still there.
+RECORDED, TAKEN_BACK, VOIDED, EMPTIED = range(4)
 
 EntryId = tuple[int, int]
 
@@ -25,11 +26,12 @@ class Keys:
         self._prefix = f"warmroute:{{{pool}}}:v{VERSION}"
         self.log = f"{self._prefix}:log"
 
-    def snapshot(self, replica: str) -> str:
-        return f"{self._prefix}:cache:{replica}"
+    # A tier has keys of its own, or a router that knows no tiers would cut its snapshot short.
+    def snapshot(self, replica: str, of_tier: bool = False) -> str:
+        return f"{self._prefix}:{'tier' if of_tier else 'cache'}:{replica}"
 
-    def turn(self, replica: str) -> str:
-        return f"{self._prefix}:turn:{replica}"
+    def turn(self, replica: str, of_tier: bool = False) -> str:
+        return f"{self._prefix}:{'tier-turn' if of_tier else 'turn'}:{replica}"
 
 
 class Hint(msgspec.Struct, array_like=True, gc=False):

@@ -5,7 +5,7 @@ import secrets
 import time
 from collections import deque
 
-from router.hints.format import RECORDED, TAKEN_BACK, VERSION, VOIDED, Batch, Hint
+from router.hints.format import EMPTIED, RECORDED, TAKEN_BACK, VERSION, VOIDED, Batch, Hint
 from router.routing.replica import Replica
 from router.telemetry.series import Counter
 
@@ -34,6 +34,9 @@ class Outbox:
 
     def voided(self, replica: Replica) -> None:
         self._add(replica, Hint(VOIDED, replica.name, replica.incarnation))
+
+    def emptied(self, replica: Replica, kept_tokens: int) -> None:
+        self._add(replica, Hint(EMPTIED, replica.name, replica.incarnation, b"", kept_tokens))
 
     def load_changed(self, replica: Replica) -> None:
         self._loads.add(replica)

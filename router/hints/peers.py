@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
-from router.hints.format import RECORDED, TAKEN_BACK, VOIDED, Batch, Hint
+from router.hints.format import EMPTIED, RECORDED, TAKEN_BACK, VOIDED, Batch, Hint
 from router.routing.constraint import Constraint
 from router.routing.dispatch import Dispatcher
 from router.routing.replica import NO_LOAD, Load, Replica
@@ -96,6 +96,8 @@ class Peers:
             occupancy.take_back(replica, hint.chain)
         elif hint.kind == VOIDED:
             occupancy.clear(replica)
+        elif hint.kind == EMPTIED:
+            occupancy.clear(replica, hint.unnamed_tokens, hint.unnamed_tokens)
 
     def _unload(self, router: str, peer: _Peer) -> None:
         for replica in peer.loaded:

@@ -1,5 +1,6 @@
 """Saves each replica's occupancy in Redis, and restores it for a router that lacks it."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ INTERVAL_S = 2.0
 SAVES_PER_S = 50  # over the whole fleet; a large one is saved less often
 
 _PAGE_ENTRIES = 16
+_TIER_TOKENS_PER_INTERVAL = 500_000  # a larger tier is saved less often, in proportion
+_USES_PER_STEP = 256
 
 
 class Snapshots:
@@ -35,6 +38,7 @@ class Snapshots:
         self._keys, self._placer, self._peers = keys, placer, peers
         self._outbox, self._counter = outbox, counter
         self._restored: set[Replica] = set()
+        self._changed_tiers: set[Replica] = set()
         self._members: dict[str, Replica] | None = None  # as they stood at the last restore
 
     @property
@@ -56,12 +60,9 @@ class Snapshots:
         members = self._placer.replicas
         replay_after: dict[str, EntryId] = {}
         for replica in set(members.values()) - self._restored:
-            data: Any = await redis.get(self._keys.snapshot(replica.name))
-            saved = read_saved(data) if data else None
-            if data and not saved:
-                self._counter["skipped",] += 1
-            if saved and not same_life(replica, saved.incarnation):
-                saved = None
+            if replica.offload_tokens:
+                await self._restore_tier(redis, replica)
+            saved = await self._load(redis, replica)
             # Unnamed tokens cannot be told apart, so a cache that we know would count them twice.
             is_new = not self._placer.occupancy.tokens_held(replica)
             for chain, unnamed_tokens in saved.snapshot().replay() if saved else ():
@@ -76,17 +77,48 @@ class Snapshots:
         """Routers take turns by a lock, so each replica is saved once per interval."""
         changed = self._outbox.changed_caches
         changed &= self._restored
+        self._changed_tiers &= self._restored
+        self._changed_tiers.update(replica for replica in changed if replica.offload_tokens)
         for replica in list(self._restored):
-            key = self._keys.snapshot(replica.name)
-            if await redis.expire(key, EXPIRY_S) and replica not in changed:
-                continue
-            turn = self._keys.turn(replica.name)
-            is_ours = await redis.set(turn, b"", nx=True, px=int(900 * self.interval_s))
-            if is_ours and self._placer.replicas.get(replica.name) is replica:
-                changed.discard(replica)
-                snapshot = self._placer.occupancy.snapshot(replica)
-                saved = Saved(VERSION, replica.incarnation, position(), *snapshot)
-                await redis.set(key, encode(saved), ex=EXPIRY_S)
+            await self._save(redis, replica, changed, position, of_tier=False)
+            if replica.offload_tokens:
+                await self._save(redis, replica, self._changed_tiers, position, of_tier=True)
+
+    async def _save(
+        self,
+        redis: Redis,
+        replica: Replica,
+        changed: set[Replica],
+        position: Callable[[], EntryId],
+        of_tier: bool,
+    ) -> None:
+        key, occupancy = self._keys.snapshot(replica.name, of_tier), self._placer.occupancy
+        if await redis.expire(key, EXPIRY_S) and replica not in changed:
+            return
+        tokens = occupancy.tokens_offloaded(replica) if of_tier else 0
+        interval_s = self.interval_s * max(1, tokens / _TIER_TOKENS_PER_INTERVAL)
+        turn = self._keys.turn(replica.name, of_tier)
+        is_ours = await redis.set(turn, b"", nx=True, px=int(900 * interval_s))
+        if is_ours and self._placer.replicas.get(replica.name) is replica:
+            changed.discard(replica)
+            snapshot = (occupancy.snapshot_offloaded if of_tier else occupancy.snapshot)(replica)
+            saved = Saved(VERSION, replica.incarnation, position(), *snapshot)
+            await redis.set(key, encode(saved), ex=EXPIRY_S)
+
+    async def _load(self, redis: Redis, replica: Replica, of_tier: bool = False) -> Saved | None:
+        data: Any = await redis.get(self._keys.snapshot(replica.name, of_tier))
+        saved = read_saved(data) if data else None
+        if data and not saved:
+            self._counter["skipped",] += 1
+        return saved if saved and same_life(replica, saved.incarnation) else None
+
+    async def _restore_tier(self, redis: Redis, replica: Replica) -> None:
+        """What has been used since the tier was saved is in the GPU's snapshot, which comes next."""
+        saved = await self._load(redis, replica, of_tier=True)
+        for count, (chain, _) in enumerate(saved.snapshot().replay() if saved else (), 1):
+            self._placer.occupancy.record_offloaded(replica, chain)
+            if not count % _USES_PER_STEP:
+                await asyncio.sleep(0)
 
     async def _replay(self, redis: Redis, after: dict[str, EntryId], position: EntryId) -> None:
         entry = min(after.values(), default=position)

@@ -41,11 +41,11 @@ def weigh(churns: Sequence[Churn]) -> None:
     for churn, recent, size in zip(churns, recents, sizes, strict=True):
         replica, churn.recent, churn.unweighed = churn.replica, recent, 0
         parts = [whole * own / total for own, total in zip(size, totals, strict=True)]
-        even, most = _EVEN * replica.cache_tokens, _MOST_S * replica.prefill_rate
+        even, most = _EVEN * replica.capacity_tokens, _MOST_S * replica.prefill_rate
         over, under = recent - max(parts) - even, min(parts) - even - recent
         replica.churn = min(over, most) if over > 0 else -min(max(0, under), most)
 
 
 def _sizes(replica: Replica) -> tuple[float, float, float]:
     """On mixed GPUs, a part that suits any of these is fair."""
-    return max(1, replica.cache_tokens), replica.effective_weight, replica.prefill_rate
+    return max(1, replica.capacity_tokens), replica.effective_weight, replica.prefill_rate

@@ -15,6 +15,7 @@ _TRUSTED_SAMPLES = 8
 _SAME_SPEED = 1.3  # measured speeds this close are noise
 _TYPICAL_PROMPT_TOKENS = 2000
 _FIRST_SHARE = 0.1
+_LEAST_OFFLOAD_PRICE = 0.02  # so that a hit on the GPU always wins a tie
 
 
 @dataclass(slots=True)
@@ -27,6 +28,8 @@ class EngineReport:
     deferred: float | None = None  # of those waiting, not for capacity; None if it does not say
     token_gaps: float = 0  # counters of the times between output tokens
     token_gaps_s: float = 0
+    loaded_tokens: float = 0  # counters of hits in a tier, and of the time taken to load them
+    load_seconds: float = 0
 
 
 class EngineStats:
@@ -70,6 +73,9 @@ class EngineStats:
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)
         replica.set_other(UNKNOWN_SENDER, load)
         self._learn_rate(report)
+        if report.load_seconds and report.loaded_tokens >= _SAMPLE_TOKENS:
+            price = replica.prefill_rate * report.load_seconds / report.loaded_tokens
+            replica.offload_price = min(1, max(_LEAST_OFFLOAD_PRICE, price))
         self.steps.observe(report.token_gaps_s, report.token_gaps, replica.tokens, replica.requests)
         self.churn.count(report.prefill_tokens)
 

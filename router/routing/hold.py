@@ -34,7 +34,7 @@ from router.routing.rooms import Room
 
 TICK_S = 0.25  # how often `release` should be called while turns are held
 
-_SHORT = 1 / 64  # of a cache. Shorter prompts are neither followed nor held.
+_SHORT = 1 / 64  # of a GPU's cache. Shorter prompts are neither followed nor held.
 _CONTENDED_LOSS = 0.15  # of the engines' time
 _MOVE_LOSS = 0.05  # of one engine's time
 _OVERFLOW = 0.1  # of a cache, past its room's fill, at which places are taken away
@@ -223,7 +223,7 @@ class Hold:
 
     def _is_surplus(self, conversation: Conversation, room: Room) -> bool:
         """Whether the room would overflow even without all that rank below this conversation."""
-        limit = (room.fill + _OVERFLOW) * room.replica.cache_tokens
+        limit = (room.fill + _OVERFLOW) * room.replica.capacity_tokens
         excess = room.tokens + room.needed_by(conversation) - limit
         if excess <= 0:
             return False
@@ -253,7 +253,7 @@ class Hold:
                 else:
                     taken, rivals = taken + max(0, grown - other.own_tokens), rivals + 1
             taken += max(grown, room.needed_by(conversation))
-            if not rivals or taken <= room.fill * room.replica.cache_tokens:
+            if not rivals or taken <= room.fill * room.replica.capacity_tokens:
                 return room
         return None
 

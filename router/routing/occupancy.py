@@ -1,10 +1,14 @@
 """An estimate of which replica holds which prefixes, evicted in the order that vLLM evicts.
 
 Chains share one radix tree, so a request costs a step per branch, not one per fingerprint.
+
+Replicas that offload their cache are in a second tree too, which is sized by that tier. vLLM copies
+a prompt there as it computes it, and leaves output out, so each tier evicts by itself.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from router.prompt.chain import STRIDE, WIDTH
@@ -16,6 +20,8 @@ _RECENT_REQUESTS_PER_REPLICA = 8
 _MIN_POPULAR_REQUESTS = 4
 # It stays so until it has this many holders for each 1/N. More copies would only waste cache.
 _HOLDERS_PER_SHARE = 1.5
+
+_MOST_OFFLOADED_USES = 4096  # in a snapshot, which is taken in one step
 
 _REUSED = 1  # stamps are even; a holder's has this bit once a second use has passed through
 
@@ -48,6 +54,7 @@ class _Cache:
 class Match(NamedTuple):
     held: dict[Replica, int]  # tokens of the prompt that each replica holds
     popular: int  # tokens of its opening that have too few holders for their traffic
+    offloaded: Mapping[Replica, int] | None = None  # of those held, how many are not on the GPU
 
 
 class Snapshot(NamedTuple):
@@ -66,24 +73,40 @@ class Snapshot(NamedTuple):
 
 
 class Occupancy:
-    def __init__(self, stride: int = STRIDE) -> None:
+    def __init__(self, stride: int = STRIDE, is_tier: bool = False) -> None:
         self.stride = stride
+        self.stamp = 0  # of the latest use
+        self._is_tier = is_tier
+        self._tier: Occupancy | None = None  # while any replica has one
         self._nodes: dict[tuple[_Node | None, bytes], _Node] = {}  # by parent and first fingerprint
         self._caches: dict[Replica, _Cache] = {}
-        self._stamp = 0
         self._requests = 0
         self._total_heat = 0.0
         self._cooling = 1 - 1 / _RECENT_REQUESTS
 
-    def set_members(self, replicas: list[Replica]) -> None:
+    def set_members(self, replicas: list[Replica], leaving: Sequence[Replica] = ()) -> None:
+        """The tiers of replicas that are `leaving` stay known, as others may still read them."""
         for replica in self._caches.keys() - replicas:
-            self.clear(replica)
+            self._evict(replica, self._caches[replica], 0)
         self._caches = {replica: self._caches.get(replica) or _Cache() for replica in replicas}
+        if not self._is_tier:
+            self._set_tiers([r for r in (*replicas, *leaving) if r.offload_tokens])
         recent = max(_RECENT_REQUESTS, _RECENT_REQUESTS_PER_REPLICA * len(replicas))
         self._cooling = 1 - 1 / recent
 
     def tokens_held(self, replica: Replica) -> int:
         return self._caches[replica].tokens if replica in self._caches else 0
+
+    def tokens_offloaded(self, replica: Replica) -> int:
+        return self._tier.tokens_held(replica) if self._tier else 0
+
+    def tokens_since(self, replica: Replica, stamp: int) -> tuple[int, int]:
+        """How much has been used from that stamp on: on the GPU, and in the tier."""
+        return self._since(replica, stamp), self._tier._since(replica, stamp) if self._tier else 0
+
+    def offloaded(self, chain: bytes, scale: float = 1.0) -> dict[Replica, int]:
+        """Tokens of the prompt in each replica's tier, whether or not its GPU has them too."""
+        return self._tier.match(chain, scale).held if self._tier else {}
 
     def match(self, chain: bytes, scale: float = 1.0) -> Match:
         """`scale` is the prompt's own, for a chain that does not follow the engine's tokens."""
@@ -99,28 +122,38 @@ class Occupancy:
                 popular = tokens if len(node.holders) < _HOLDERS_PER_SHARE * shares else popular
             if offset < node.end:
                 break
-        return Match(held, popular)
+        if not self._tier:
+            return Match(held, popular)
+        offloaded = {}
+        for replica, tokens in self.offloaded(chain, scale).items():
+            if (more := tokens - held.get(replica, 0)) > 0:
+                held[replica], offloaded[replica] = tokens, more
+        return Match(held, popular, offloaded)
 
     def record(
         self, replica: Replica, chain: bytes, unnamed_tokens: int = 0, *, is_request: bool = False
-    ) -> None:
-        """Marks `chain` as the replica's latest use. Only a request adds to popularity."""
+    ) -> int:
+        """Marks `chain` as the replica's latest use. Only a request adds to popularity.
+
+        Gives the earlier stamp of the last part that the replica already held, or 0.
+        """
         cache = self._caches.get(replica)
         if cache is None:
-            return
-        self._stamp = stamp = self._stamp + 2
+            return 0
+        self.stamp = stamp = self.stamp + 2
         if is_request:
             self._requests += 1
             self._total_heat = self._total_heat * self._cooling + 1
         if unnamed_tokens:
             cache.uses[stamp] = unnamed_tokens
             cache.tokens += unnamed_tokens
-        node, offset = None, 0
+        node, offset, last_used = None, 0, 0
         while offset < len(chain):
             node = self._descend(node, chain, offset)
             offset = node.end
             if replica in node.holders:
                 cache.uses.pop(node, None)
+                last_used = node.holders[replica]
                 node.holders[replica] = stamp | _REUSED
             else:
                 cache.tokens += len(node.run) // WIDTH * self.stride
@@ -129,11 +162,25 @@ class Occupancy:
                 node.heat, node.heated_at = self._heat(node) + 1, self._requests
         if node:
             cache.uses[node] = stamp
-        if cache.tokens > replica.cache_tokens:
-            self._evict(replica, cache, replica.cache_tokens)
+        size = replica.offload_tokens if self._is_tier else replica.cache_tokens
+        if cache.tokens > size:
+            self._evict(replica, cache, size)
+        if self._tier and chain:
+            self._tier.stamp = stamp - 2
+            if in_tier := self._tier.record(replica, chain):
+                return min(in_tier, last_used or in_tier)  # the deeper part is the older
+        return last_used
+
+    def record_offloaded(self, replica: Replica, chain: bytes) -> None:
+        """Marks a use in the replica's tier alone."""
+        if self._tier:
+            self._tier.stamp, self.stamp = self.stamp, self.stamp + 2
+            self._tier.record(replica, chain)
 
     def take_back(self, replica: Replica, chain: bytes) -> None:
         """Undoes a `record` for a request that never arrived, except what others used too."""
+        if self._tier:
+            self._tier.take_back(replica, chain)
         leaf, offset, strides = None, 0, 0
         while node := self._nodes.get((leaf, chain[offset : offset + WIDTH])):
             if replica not in node.holders or not chain.startswith(node.run, offset):
@@ -144,14 +191,23 @@ class Occupancy:
         if leaf and strides and leaf in self._caches[replica].uses:
             self._drop(replica, self._caches[replica], leaf, strides)
 
-    def clear(self, replica: Replica) -> None:
+    def clear(self, replica: Replica, kept: int = 0, kept_offloaded: int = 0) -> None:
+        """Forgets all but so many of the most recently used tokens."""
         if cache := self._caches.get(replica):
-            self._evict(replica, cache, 0)
+            self._evict(replica, cache, kept)
+        if self._tier:
+            self._tier.clear(replica, kept_offloaded)
+
+    def snapshot_offloaded(self, replica: Replica) -> Snapshot:
+        if not self._tier or replica not in self._tier._caches:
+            return Snapshot([], [])
+        return self._tier.snapshot(replica)
 
     def snapshot(self, replica: Replica) -> Snapshot:
-        snapshot = Snapshot([], [])
+        snapshot, uses = Snapshot([], []), self._caches[replica].uses
         indexes: dict[_Node | None, int] = {None: -1}
-        for use, tokens in self._caches[replica].uses.items():
+        left_out = max(0, len(uses) - _MOST_OFFLOADED_USES) if self._is_tier else 0
+        for use, tokens in islice(uses.items(), left_out, None):
             if isinstance(use, int):
                 snapshot.uses.append(-tokens)
                 continue
@@ -165,6 +221,32 @@ class Occupancy:
                 snapshot.runs.append((indexes[node.parent], node.run))
             snapshot.uses.append(indexes[use])
         return snapshot
+
+    def _set_tiers(self, replicas: list[Replica]) -> None:
+        if not replicas:
+            self._tier = None
+            return
+        self._tier = tier = self._tier or Occupancy(self.stride, is_tier=True)
+        new = [r for r in replicas if r not in tier._caches and r in self._caches]
+        tier.set_members(replicas)
+        # A tier that has only now shown itself was there all along.
+        for replica in new:
+            for chain, _ in self.snapshot(replica).replay():
+                self.record_offloaded(replica, chain)
+
+    def _since(self, replica: Replica, stamp: int) -> int:
+        cache, tokens = self._caches.get(replica), 0
+        for use, value in reversed(cache.uses.items()) if cache else ():
+            if (use if isinstance(use, int) else value) < stamp & ~_REUSED:
+                break
+            if isinstance(use, int):
+                tokens += value
+                continue
+            node: _Node | None = use
+            while node and node.holders[replica] & ~_REUSED == value:
+                tokens += len(node.run) // WIDTH * self.stride
+                node = node.parent
+        return tokens
 
     def _heat(self, node: _Node) -> float:
         return node.heat * self._cooling ** (self._requests - node.heated_at)

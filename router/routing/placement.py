@@ -1,15 +1,19 @@
 """Chooses a replica and books the request on it in one step. A lease owns the release."""
 
 import heapq
+import logging
 from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Protocol
 
 from router.prompt.chain import STRIDE, WIDTH, Prompt
+from router.routing.misses import Misses, Outcome
 from router.routing.occupancy import Match, Occupancy
 from router.routing.policies import Choice, Policy, PolicyName, Reason, Tuning, make_policy
 from router.routing.replica import Replica
 from router.routing.ring import Ring
+
+log = logging.getLogger(__name__)
 
 # Booked for every request on top of its prompt, so that tiny prompts count as load too.
 ANSWER_TOKENS = 128
@@ -25,14 +29,15 @@ class Listener(Protocol):
     def recorded(self, replica: Replica, chain: bytes, unnamed_tokens: int) -> None: ...
     def taken_back(self, replica: Replica, chain: bytes) -> None: ...
     def voided(self, replica: Replica) -> None: ...
+    def emptied(self, replica: Replica, kept_tokens: int) -> None: ...
     def load_changed(self, replica: Replica) -> None: ...
 
 
 class Lease:
     """The load that one attempt has booked on one replica."""
 
-    __slots__ = ("_placer", "backlog", "booked_at", "cached", "indexed", "is_open", "prefill",
-                 "prompt", "reason", "replica")  # fmt: skip
+    __slots__ = ("_placer", "backlog", "booked_at", "cached", "indexed", "is_open", "last_used",
+                 "prefill", "prompt", "reason", "replica", "stamp")  # fmt: skip
 
     def __init__(
         self, placer: "Placer", choice: Choice, prompt: Prompt, held: int, indexed: bool, now: float
@@ -45,6 +50,8 @@ class Lease:
         cached = 0 if prompt.tokens < placer.occupancy.stride else min(held, prompt.tokens - 1)
         self.cached = cached - cached % self.replica.block_tokens
         self.prefill = prompt.tokens - self.cached  # these two fall as they are released
+        # The occupancy's stamps: of the predicted hit, or 0 if it is not to be judged, and its own.
+        self.last_used = self.stamp = 0
         self.backlog = 0
         self.is_open = True
 
@@ -53,12 +60,30 @@ class Lease:
             self._placer.unbook(self, 0, self.prefill, 0)
             self._placer.on_room()
 
+    def receive(self, tokens: int) -> None:
+        """The first `tokens` of the prompt are to come from another replica's cache. The reply then
+        says nothing of this one's."""
+        self.last_used = 0
+        if (more := min(tokens, self.prompt.tokens) - self.cached) > 0:
+            self.cached += more
+            self._placer.spare(self, min(more, self.prefill))
+
     def close(
-        self, *, arrived: bool = True, output_tokens: int = 0, now: float | None = None
+        self,
+        *,
+        arrived: bool = True,
+        output_tokens: int = 0,
+        now: float | None = None,
+        cached_tokens: int | None = None,
     ) -> None:
+        """`cached_tokens` is what the reply reported, if it did."""
         if self.is_open:
             self.is_open = False
             self._placer.release(self, arrived, output_tokens, now)
+            if cached_tokens is not None and self.last_used:
+                replica = self.replica
+                if cached_tokens < self.cached or replica.hits_matter or replica.offload_is_assumed:
+                    self._placer.judge(self, cached_tokens)
             self._placer.on_room()
 
 
@@ -71,21 +96,41 @@ class Placer:
         self.on_room: Callable[[], None] = lambda: None  # called when some load has been released
         self.replicas: dict[str, Replica] = {}
         self._has_large_blocks = False
+        self._misses: dict[Replica, Misses] = {}
         self._deadlines: list[tuple[float, int, Lease]] = []
         self._order = count()
         self._now = 0.0
 
-    def set_members(self, replicas: list[Replica]) -> None:
+    def set_members(self, replicas: list[Replica], leaving: Sequence[Replica] = ()) -> None:
+        """Replicas that are `leaving` get no requests, but what their tiers hold stays known."""
         self.replicas = {replica.name: replica for replica in replicas}
         self._has_large_blocks = any(r.block_tokens > self.occupancy.stride for r in replicas)
         self.ring.set_members(replicas)
-        self.occupancy.set_members(replicas)
+        self.occupancy.set_members(replicas, leaving)
+        self._misses = {r: self._misses.get(r) or Misses(r, self.occupancy) for r in replicas}
 
     def void(self, replica: Replica) -> None:
         """The replica has restarted, so its cache is empty."""
         self.occupancy.clear(replica)
         if self.listener:
             self.listener.voided(replica)
+
+    def judge(self, lease: Lease, cached_tokens: int) -> None:
+        """Sets what a reply reported against what was predicted."""
+        replica, misses = lease.replica, self._misses.get(lease.replica)
+        outcome = Outcome(
+            lease.cached, cached_tokens, lease.prompt.exact, lease.last_used, lease.stamp
+        )
+        if misses and (stamp := misses.observe(outcome, self._now)):
+            kept = self.occupancy.tokens_since(replica, stamp)
+            self.occupancy.clear(replica, *kept)
+            replica.times_emptied += 1
+            log.warning(
+                "replica %s has lost prompts that it had; its cache is taken as emptied",
+                replica.name,
+            )
+            if self.listener:
+                self.listener.emptied(replica, max(kept))
 
     def match(self, prompt: Prompt) -> Match:
         match = self.occupancy.match(prompt.chain, prompt.scale)
@@ -114,7 +159,8 @@ class Placer:
         replica = choice.replica
         lease = Lease(self, choice, prompt, held, indexed and bool(prompt.chain), now)
         if lease.indexed:
-            self.occupancy.record(replica, prompt.chain, is_request=True)
+            lease.last_used = self.occupancy.record(replica, prompt.chain, is_request=True)
+            lease.stamp = self.occupancy.stamp
             if self.listener:
                 self.listener.recorded(replica, prompt.chain, 0)
         if lease.prefill:
@@ -141,6 +187,14 @@ class Placer:
         """Releases this much of the lease's load, and all of its backlog."""
         lease.replica.add(-requests, -prefill, -tokens, -lease.backlog)
         lease.prefill, lease.backlog = lease.prefill - prefill, 0
+        if self.listener:
+            self.listener.load_changed(lease.replica)
+
+    def spare(self, lease: Lease, prefill: int) -> None:
+        """Releases prefill that the replica will not have to compute. The rest is still to come."""
+        backlog = min(prefill, lease.backlog)
+        lease.replica.add(0, -prefill, 0, -backlog)
+        lease.prefill, lease.backlog = lease.prefill - prefill, lease.backlog - backlog
         if self.listener:
             self.listener.load_changed(lease.replica)
 

@@ -1,7 +1,7 @@
 """The four policies. Each names its first choice; asked again without it, it names the next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal, NamedTuple, Protocol
@@ -157,7 +157,7 @@ class Warm:
     def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
         if not prompt.chain:
             return Choice(self._least_load(prompt, match, candidates).replica, "no_prefix")
-        held, popular = match
+        held, popular, offloaded = match
         depths = [held.get(replica, 0) for replica in candidates]
         deepest, miss_cost = max(depths), self._tuning.miss_cost
         new_tokens = max(0, prompt.tokens - max(deepest, popular))
@@ -165,6 +165,8 @@ class Warm:
         is_cold = deepest <= popular or deepest == min(depths)
         loads = self._least_load.loads(candidates, per_request, is_cold)
         self._add_churn(loads, candidates, _MOST_CHURN * (prompt.tokens + new_tokens))
+        if offloaded:
+            _add_loading(loads, candidates, depths, popular, offloaded)
         if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
             # A peer may have begun this conversation, and would have sent it to the same home.
             home = self._ring.home(prompt.opening, candidates)
@@ -201,6 +203,20 @@ class Warm:
         if loads[candidates.index(home)] <= min(loads) + slack:
             return Choice(home, "ring")
         return Choice(self._least_load.cheapest(candidates, loads), "least_load")
+
+
+def _add_loading(
+    loads: list[float],
+    candidates: Sequence[Replica],
+    depths: list[int],
+    popular: int,
+    offloaded: Mapping[Replica, int],
+) -> None:
+    """A hit below the GPU has to be loaded first. Unlike prefill, that holds up nobody else."""
+    for index, replica in enumerate(candidates):
+        if replica in offloaded and depths[index] > popular:
+            tokens = min(offloaded[replica], depths[index] - popular)
+            loads[index] += replica.offload_price * tokens
 
 
 def _price(setting: float | None, candidates: Sequence[Replica]) -> float:

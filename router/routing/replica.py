@@ -8,6 +8,7 @@ from router.routing.slots import Slots
 DEFAULT_CACHE_TOKENS = 262_144  # for a replica that does not report its cache size
 DEFAULT_PREFILL_TOKENS_PER_S = 20_000.0  # until a replica has shown its own
 UNKNOWN_SENDER = ""  # stands for all who reach an engine and are not routers that we hear from
+DEFAULT_OFFLOAD_PRICE = 0.15  # 128 KB a token at 20 GB/s, against a prefill of 25,000 a second
 
 _DEFAULT_REQUEST_S = 2.0
 _RECENT_REQUESTS = 16
@@ -25,24 +26,31 @@ NO_LOAD = Load()
 class Replica:
     __slots__ = (
         "_finished",
+        "_given_offload",
         "_others",
         "backlog",
         "block_tokens",
         "cache_tokens",
+        "capacity_tokens",
         "churn",
         "effective_weight",
         "has_adapters",
+        "hits_matter",
         "incarnation",
         "is_deferring",
         "is_shared",
         "load_price",
         "name",
+        "offload_is_assumed",
+        "offload_price",
+        "offload_tokens",
         "prefill",
         "prefill_rate",
         "rank",
         "request_s",
         "requests",
         "slots",
+        "times_emptied",
         "tokens",
         "weight",
     )
@@ -58,19 +66,27 @@ class Replica:
         # Its server writes these.
         self.rank: int | None = None  # its X-data-parallel-rank; None if its server has one engine
         self.incarnation = ""  # changes when the engine restarts; empty if it does not say
-        self.cache_tokens = cache_tokens
+        self.cache_tokens = cache_tokens  # on the GPU
+        self.offload_tokens = self._given_offload = 0  # in CPU memory and below
+        self.offload_is_assumed = False
+        # The larger of the two. Blocks are offloaded when they are computed, so the tiers overlap.
+        self.capacity_tokens = cache_tokens
         self.block_tokens = 16  # a hit is a whole number of these
         self.has_adapters = False
         # These are learnt from its engine's reports.
         self.effective_weight = weight  # corrected for measured speed and a gradual start
         self.prefill_rate = DEFAULT_PREFILL_TOKENS_PER_S
         self.load_price = LEAST_PRICE  # the same for all replicas of a model
+        self.offload_price = DEFAULT_OFFLOAD_PRICE  # of loading a token, in tokens of prefill
         self.churn = 0.0  # tokens that its cache has lately taken in, over or under its part
         self.is_deferring = False  # some requests wait in the engine, and none for capacity
         # Unknown senders have shown for two reports. Acting on the first would draw a whole queue to
         # the replicas whose reports come a moment later.
         self.is_shared = False
         self.slots = Slots()
+        # These are learnt from its replies.
+        self.hits_matter = True  # most of the time only misses do, which spares each hit a call
+        self.times_emptied = 0
         # The ledger: totals over this router, its peers and unknown senders.
         self.requests = self.prefill = self.tokens = 0
         self.backlog = 0  # the prefill that is known, and not just guessed, to be still to come
@@ -80,6 +96,22 @@ class Replica:
 
     def __repr__(self) -> str:
         return f"Replica({self.name!r})"
+
+    def resize(self, cache_tokens: int, offload_tokens: int = 0, is_assumed: bool = False) -> None:
+        """An assumed size keeps its corrections for as long as the assumption stays the same."""
+        if (offload_tokens, is_assumed) != (self._given_offload, self.offload_is_assumed):
+            self.offload_tokens = self._given_offload = offload_tokens
+        self.cache_tokens, self.offload_is_assumed = cache_tokens, is_assumed
+        self.capacity_tokens = max(cache_tokens, self.offload_tokens)
+
+    def correct_offload(self, tokens: int | None) -> None:
+        """Changes an assumed size, up to what was first assumed. None goes back to that."""
+        if self.offload_is_assumed:
+            most = self._given_offload
+            self.offload_tokens = min(
+                most, max(1, self.cache_tokens, most if tokens is None else tokens)
+            )
+            self.capacity_tokens = max(self.cache_tokens, self.offload_tokens)
 
     def add(self, requests: int, prefill: int, tokens: int, backlog: int) -> None:
         self.requests += requests

@@ -1,5 +1,7 @@
 """Counts the room that conversations take in one replica's cache, with shared text counted once.
 
+The cache is the replica's largest tier: a history that has left the GPU is loaded, not recomputed.
+
 A conversation is booked by its landmarks: a few of its fingerprints, each a sixteenth further into
 the prompt than the last. Conversations that have a landmark in common share everything before it.
 """
@@ -56,11 +58,11 @@ class Room:
     @property
     def refill_s(self) -> float:
         """How long it takes to compute a whole cache, which sets the scale of every other time."""
-        return max(1, self.replica.cache_tokens) / self.replica.prefill_rate
+        return max(1, self.replica.capacity_tokens) / self.replica.prefill_rate
 
     @property
     def free_tokens(self) -> int:
-        return self.replica.cache_tokens - self.tokens
+        return self.replica.capacity_tokens - self.tokens
 
     @property
     def fill(self) -> float:
@@ -101,7 +103,7 @@ class Room:
             self.typical_tokens += (conversation.own_tokens - self.typical_tokens) / self._turns
             thinking = sum(other.state is State.ENDED for other in self.booked)
             self._thinking += (thinking / max(1, len(self.booked)) - self._thinking) / self._turns
-        lost = lost_tokens / max(1, self.replica.cache_tokens)
+        lost = lost_tokens / max(1, self.replica.capacity_tokens)
         counted = (0, _HELD_LOSS, 1)[min(2, conversation.steered_turns)] * lost
         self._shortfall *= math.exp((self._noted_at - now) / self.refill_s / _LOSS_OVER_REFILLS)
         self._shortfall += counted / _LOSS_OVER_REFILLS

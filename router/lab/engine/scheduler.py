@@ -29,6 +29,8 @@ class EngineSpec:
     max_num_seqs: int = 1024
     overhead_s: float = 0.0  # outside the engine: HTTP, templating and tokenizing
     caching: bool = True
+    offload_tokens: int = 0  # a CPU tier
+    load_tokens_per_s: float = 150_000.0  # from there to the GPU: 128 KB a token at 20 GB/s
 
 
 # What simulations assume. Attention and the other layers cost an 8B model the same at this context.
@@ -42,6 +44,7 @@ class Request:
     output_tokens: int
     owner: Any = None
     cached: int = 0
+    loaded: int = 0  # of those, from the CPU tier
     left: int = 0  # tokens still to compute before it decodes
     pinned: int = 0
     private: int = 0  # blocks that it holds and nobody can match yet
@@ -110,11 +113,30 @@ class BlockCache:
             self.idle.pop(block, None)
 
 
+class BlockStore:
+    """A cache that only keeps copies, so nothing in it is ever in use."""
+
+    def __init__(self, blocks: int) -> None:
+        self._capacity = blocks
+        self._blocks: OrderedDict[int, None] = OrderedDict()
+
+    def match(self, blocks: Sequence[int]) -> int:
+        return next((n for n, block in enumerate(blocks) if block not in self._blocks), len(blocks))
+
+    def use(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._capacity:
+            self._blocks.popitem(last=False)
+
+
 class Engine:
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
         # vLLM keeps one block for itself.
         self.cache = BlockCache(spec.cache_tokens // spec.block_tokens - 1)
+        self.tier = BlockStore(spec.offload_tokens // spec.block_tokens)
         self.waiting: deque[Request] = deque()
         self.prefilling: Request | None = None
         self.decoding: dict[Request, int] = {}  # oldest first, each with the number of this run
@@ -177,6 +199,16 @@ class Engine:
     def hit_blocks(self, blocks: Sequence[int]) -> int:
         return self.cache.match(blocks)
 
+    def load_s(self, request: Request) -> float:
+        """How long its hit in the CPU tier takes to load. Other requests run meanwhile, so the
+        caller lets that time pass before it adds this one."""
+        spec = self.spec
+        if not spec.offload_tokens:
+            return 0
+        blocks = request.blocks[: request.prompt_tokens // spec.block_tokens]
+        loaded = self.tier.match(blocks[self.cache.match(blocks) :])
+        return loaded * spec.block_tokens / spec.load_tokens_per_s
+
     def _admit(self, step: Step) -> Request | None:
         if not self.waiting or self.running >= self.spec.max_num_seqs:
             return None
@@ -189,12 +221,15 @@ class Engine:
                 return None
         self.waiting.popleft()
         # The last token is always recomputed.
-        cached = min(self.hit_blocks(own), (request.context - 1) // size) * size
+        most = (request.context - 1) // size
+        hit = min(self.hit_blocks(own), most)
+        loaded = self.tier.match(request.blocks[hit:most]) if self.spec.offload_tokens else 0
+        cached = (hit + loaded) * size
         request.left = request.context - cached
         request.pinned, request.private = len(own), private
         cache.take(own, private)
         if not request.preemptions:
-            request.cached = cached
+            request.cached, request.loaded = cached, loaded * size
             step.admitted.append(request)
         return request
 
@@ -258,6 +293,9 @@ class Engine:
             request.generated += made
         cache = self.cache
         cache.private -= request.private
+        if self.spec.offload_tokens:
+            stored = min(computed, request.prompt_tokens)  # vLLM offloads no output
+            self.tier.use(request.blocks[: stored // self.spec.block_tokens])
         if self.spec.caching:
             full = computed // self.spec.block_tokens
             cache.discard(request.blocks[full : request.pinned])

@@ -1,11 +1,10 @@
 """Other routers' rules, rebuilt from their descriptions, and a pooled cache, to compare with."""
 
 import random
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from router.lab.engine.scheduler import Engine, EngineSpec
+from router.lab.engine.scheduler import BlockStore, Engine, EngineSpec
 from router.prompt.chain import WIDTH, Prompt, fingerprint_at
 from router.routing.occupancy import Match
 from router.routing.placement import Placer
@@ -101,26 +100,10 @@ class PeerPolicy:
         return Choice(min(candidates, key=lambda r: (score(r), self._random())), "least_load")
 
 
-class PooledCache:
-    """One cache as large as all the replicas', and free to read from any of them."""
-
-    def __init__(self, blocks: int) -> None:
-        self._capacity = blocks
-        self._blocks: OrderedDict[int, None] = OrderedDict()
-
-    def match(self, blocks: Sequence[int]) -> int:
-        return next((n for n, block in enumerate(blocks) if block not in self._blocks), len(blocks))
-
-    def use(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):
-            self._blocks[block] = None
-            self._blocks.move_to_end(block)
-        while len(self._blocks) > self._capacity:
-            self._blocks.popitem(last=False)
-
-
 class PooledEngine(Engine):
-    def __init__(self, spec: EngineSpec, pool: PooledCache) -> None:
+    """The pool is one cache as large as all the replicas', and free to read from any of them."""
+
+    def __init__(self, spec: EngineSpec, pool: BlockStore) -> None:
         super().__init__(spec)
         self._pool = pool
 
@@ -131,7 +114,7 @@ class PooledEngine(Engine):
 
 
 class PooledPlacer(Placer):
-    def __init__(self, pool: PooledCache, stride: int) -> None:
+    def __init__(self, pool: BlockStore, stride: int) -> None:
         super().__init__("least-load", Tuning(in_flight_cost=0.05), stride)
         self._pool = pool
 

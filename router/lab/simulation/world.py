@@ -6,11 +6,20 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 import msgspec
 
-from router.lab.engine.scheduler import DEFAULT_ENGINE, Engine, EngineSpec, Request, Step
+from router.fleet.cache_sizes import sizes_of
+from router.fleet.metrics_page import EnginePage
+from router.lab.engine.scheduler import (
+    DEFAULT_ENGINE,
+    BlockStore,
+    Engine,
+    EngineSpec,
+    Request,
+    Step,
+)
 from router.lab.simulation import baselines
 from router.lab.simulation.arrivals import Arrival
 from router.routing.bookings import Bookings
@@ -41,6 +50,7 @@ class Setup:
     routers: int = 1
     hint_delay_s: float | None = 0.02  # None if the routers share nothing
     speeds: tuple[float, ...] = (1.0,)  # dealt to the replicas in turn, for a mixed fleet
+    tier_size: Literal["reported", "assumed", "ignored"] = "reported"  # what routers know of it
     seed: int = 1
 
 
@@ -58,10 +68,11 @@ class Outcome:
     first_token_s: float = math.inf  # stays so if it was refused
     total_s: float = math.inf
     cached: int = 0
+    loaded: int = 0  # of those, from the CPU tier
 
 
 class _Router:
-    def __init__(self, world: "World", name: str, pool: baselines.PooledCache) -> None:
+    def __init__(self, world: "World", name: str, pool: BlockStore) -> None:
         setup, self.name, self._world = world.setup, name, world
         grain, limits = setup.engine.block_tokens, QueueLimits(max_requests=0)
         if setup.policy == baselines.POOLED:
@@ -76,8 +87,12 @@ class _Router:
             self.placer = Placer(cast(PolicyName, setup.policy), setup.tuning, grain)
             limits = setup.limits
         size = 1 << 60 if setup.policy in baselines.NEVER_EVICTS else setup.engine.cache_tokens
-        self.replicas = [Replica(name, size * setup.engine.caching) for name in world.gpus]
+        offload_tokens = setup.engine.offload_tokens * (setup.tier_size != "ignored")
+        shown = EnginePage(caching=setup.engine.caching, offloads=bool(offload_tokens))
+        shown.cpu_tokens = offload_tokens if setup.tier_size == "reported" else None
+        self.replicas = [Replica(name) for name in world.gpus]
         for replica in self.replicas:
+            replica.resize(*sizes_of(shown, size))
             replica.block_tokens = grain
         self.engines = [EngineStats(replica) for replica in self.replicas]
         self.placer.set_members(self.replicas)
@@ -114,11 +129,16 @@ class _Router:
     def voided(self, replica: Replica) -> None:
         self._tell_peers(replica, lambda peer, twin: peer.occupancy.clear(twin))
 
+    def emptied(self, replica: Replica, kept_tokens: int) -> None:
+        self._tell_peers(
+            replica, lambda peer, twin: peer.occupancy.clear(twin, kept_tokens, kept_tokens)
+        )
+
     def load_changed(self, replica: Replica) -> None:
         load = replica.published
         self._tell_peers(replica, lambda peer, twin: twin.set_other(self.name, load))
 
-    def _tell_peers(self, replica: Replica, apply: Callable[[Placer, Replica], None]) -> None:
+    def _tell_peers(self, replica: Replica, apply: Callable[[Placer, Replica], object]) -> None:
         def deliver() -> None:
             for peer in self._world.routers:
                 if peer is not self:
@@ -136,8 +156,18 @@ class _Gpu:
         self._began_at = 0.0
         self._prefill_tokens = self._prefill_seconds = self._prefills = 0.0
         self._gaps = self._gaps_s = 0.0  # between tokens
+        self._loaded_tokens = self._load_seconds = self._loading_until = 0.0
 
     def add(self, request: Request) -> None:
+        if load_s := self.engine.load_s(request):
+            # Loads take turns on one link.
+            self._loading_until = max(self._loading_until, self._world.now) + load_s
+            self._load_seconds += load_s
+            self._world.at(self._loading_until, self._start, request)
+        else:
+            self._start(request)
+
+    def _start(self, request: Request) -> None:
         self.engine.add(request)
         if self._step is None:
             self._begin()
@@ -156,6 +186,7 @@ class _Gpu:
         gaps = passed * len(self.engine.decoding)
         report.token_gaps = self._gaps + gaps
         report.token_gaps_s = self._gaps_s + (gaps * step.seconds if step else 0)
+        report.loaded_tokens, report.load_seconds = self._loaded_tokens, self._load_seconds
         return report
 
     def _begin(self) -> None:
@@ -173,7 +204,9 @@ class _Gpu:
         for request in step.prefilled:
             outcome = request.owner
             outcome.first_token_s, outcome.cached = now - outcome.at, request.cached
+            outcome.loaded = request.loaded
             outcome.lease.prefilled()
+            self._loaded_tokens += request.loaded
             self._prefill_tokens += request.prompt_tokens - request.cached
             self._prefill_seconds += now - outcome.admitted_at
             self._prefills += 1
@@ -181,7 +214,9 @@ class _Gpu:
         self._gaps, self._gaps_s = self._gaps + gaps, self._gaps_s + gaps * step.seconds
         for request in self.engine.end_step(step.repeats):
             request.owner.total_s = now - request.owner.at
-            request.owner.lease.close(output_tokens=request.output_tokens, now=now)
+            request.owner.lease.close(
+                output_tokens=request.output_tokens, now=now, cached_tokens=request.cached
+            )
             self._world.ended(request.owner)
         if self.engine.has_work:
             self._begin()
@@ -199,7 +234,7 @@ class World:
         self._unfinished: float = 0
         self._deal = random.Random(setup.seed)
         spec = setup.engine
-        pool = baselines.PooledCache(setup.replicas * spec.cache_tokens // spec.block_tokens)
+        pool = BlockStore(setup.replicas * spec.cache_tokens // spec.block_tokens)
         self.gpus: dict[str, _Gpu] = {}
         for index in range(setup.replicas):
             pooled = setup.policy == baselines.POOLED
