@@ -252,6 +252,7 @@ class Router:
                 cache_tokens=r.cache_tokens,
                 role=r.role,
                 pull_address=r.pull_address,
+                offload_tokens=r.offload_tokens,
             )
             for r in settings.replicas
         ]

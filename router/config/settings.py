@@ -59,6 +59,7 @@ class ReplicaSettings(Section):
     pull_address: HostAndPort | None = None
     weight: PositiveFloat = 1.0
     cache_tokens: PositiveInt | None = None
+    offload_tokens: NonNegativeInt | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -70,6 +71,8 @@ class ModelSettings(Section):
     tokenizer: str | None = None
     chat_template: Path | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    cache_tokens: PositiveInt | None = None
+    offload_tokens: NonNegativeInt | None = None
 
 
 class KubernetesSettings(Section):

@@ -90,11 +90,16 @@ class Decision:
         self._limits = None
         limits.leave(self.caller, self.request)
         self.body.release()
-        output, now = self.request.record.output, time.monotonic()
+        record, now = self.request.record, time.monotonic()
         try:
             for lease in self.leases:
-                lease.close(arrived=was_sent, output_tokens=output, now=now)
+                lease.close(
+                    arrived=was_sent,
+                    output_tokens=record.output,
+                    now=now,
+                    cached_tokens=record.cached,
+                )
         finally:
             if self.followed:
                 hold, turn = self.followed
-                hold.ended(turn, now, self.request.record.cached)
+                hold.ended(turn, now, record.cached)

@@ -86,8 +86,8 @@ class Holding:
         """The tokens that running and held conversations need, over the size of the caches."""
         needed = sum(room.tokens for room in self.hold.bookings.rooms.values())
         needed += sum(c.own_tokens for c in self.hold.held)
-        cache_tokens = sum(replica.cache_tokens for replica in self._placer.replicas.values())
-        return needed / cache_tokens if cache_tokens else 0
+        capacity = sum(replica.capacity_tokens for replica in self._placer.replicas.values())
+        return needed / capacity if capacity else 0
 
 
 def holding_for(settings: Settings, fleet: Fleet) -> Holding | None:

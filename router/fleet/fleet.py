@@ -77,7 +77,9 @@ class Fleet:
             log.info("replica %s left the fleet", server.name)
         for name, endpoint in wanted.items():
             if name not in self.servers:
-                self.servers[name] = Server(endpoint, self._settings.health, self)
+                self.servers[name] = Server(
+                    endpoint, self._settings.health, self, self._settings.models
+                )
                 self.on_join(self.servers[name])
             elif self.servers[name].endpoint != endpoint:
                 self.servers[name].note_endpoint(endpoint)

@@ -29,6 +29,9 @@ class LiveEngine:
     async def generate(self, request: Request) -> AsyncGenerator[int]:
         """Yields the number of tokens so far, whenever it grows."""
         progress = request.owner = _Progress(time.monotonic())
+        if load_s := self.engine.load_s(request):
+            self._counters["kv_offload_load_time_total"] += load_s
+            await asyncio.sleep(load_s)
         self.engine.add(request)
         self._has_work.set()
         seen = 0
@@ -53,7 +56,8 @@ class LiveEngine:
             for request in step.admitted:
                 request.owner.admitted_at = time.monotonic()
                 counters["prefix_cache_queries_total"] += request.prompt_tokens
-                counters["prefix_cache_hits_total"] += request.cached
+                counters["prefix_cache_hits_total"] += request.cached - request.loaded
+                counters["external_prefix_cache_hits_total"] += request.loaded
             # A sleep that overran is made up for, so that a busy machine keeps the engine's speed.
             due = max(due, time.monotonic() - 0.05) + step.seconds
             await asyncio.sleep(max(0.0, due - time.monotonic()))
@@ -81,7 +85,18 @@ class LiveEngine:
             **self._counters,
             "num_preemptions_total": engine.preemptions,
         }
+        hits = {"device": "prefix_cache_hits_total", "host": "external_prefix_cache_hits_total"}
+        size = f'cpu_kv_cache_size_tokens="{spec.offload_tokens}"'
         return [
+            *(
+                f'vllm:prompt_tokens_cached_by_source_total{{{labels},source="{source}"}} {values[name]}'
+                for source, name in hits.items()
+            ),
+            *(
+                [f"vllm:kv_offload_config_info{{{size},{labels}}} 1.0"]
+                if spec.offload_tokens
+                else []
+            ),
             *(f"vllm:{name}{{{labels}}} {float(value)}" for name, value in values.items()),
             f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {float(not self.asleep)}',
             f'vllm:cache_config_info{{block_size="{spec.block_tokens}",engine="{rank}",'
@@ -104,6 +119,7 @@ class LiveEngine:
 _COUNTERS = (
     "prefix_cache_queries_total",
     "prefix_cache_hits_total",
+    "external_prefix_cache_hits_total",
     "prompt_tokens_total",
     "generation_tokens_total",
     "request_success_total",
