@@ -58,6 +58,7 @@ class EngineStats:
         replica = self.replica
         unbooked = max(0, int(report.running + report.waiting) - max(booked_before, self.booked()))
         # Gauges lag the ledger by a step, so only what two reports in a row show is believed.
+        replica.unknown_drift = max(abs(unbooked - self._unbooked), replica.unknown_drift // 2)
         foreign, self._unbooked = min(unbooked, self._unbooked), unbooked
         replica.is_shared = foreign > 0 and replica.other(UNKNOWN_SENDER).requests > 0
         deferred = report.deferred
@@ -80,7 +81,7 @@ class EngineStats:
         self.churn.count(report.prefill_tokens)
 
     def forget_report(self) -> None:
-        self._unbooked = 0
+        self._unbooked = self.replica.unknown_drift = 0
         self.replica.is_deferring = self.replica.is_shared = False
         self.replica.slots.forget()
         self.replica.set_other(UNKNOWN_SENDER, Load())

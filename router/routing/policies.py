@@ -1,14 +1,14 @@
 """The four policies. Each names its first choice; asked again without it, it names the next."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal, NamedTuple, Protocol
 
 from router.prompt.chain import WIDTH, Prompt, fingerprint_at
 from router.routing.occupancy import Match
-from router.routing.replica import Replica
+from router.routing.replica import UNKNOWN_SENDER, Replica
 from router.routing.ring import Ring
 
 PolicyName = Literal["warm", "prefix-hash", "least-load", "round-robin"]
@@ -27,6 +27,7 @@ _CROWDED, _SPARE_REQUESTS = 1.05, 2
 _CROWDING_COST = 2000  # for each of them
 
 _requests, _weight = attrgetter("requests"), attrgetter("effective_weight")
+_unknown_drift = attrgetter("unknown_drift")
 
 
 @dataclass(frozen=True)
@@ -104,14 +105,29 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
     one would look free only because it has not been measured yet."""
     usual_slots = sum(r.slots.running for r in full) / len(full)
     tokens_per_round = sum(r.request_s * r.prefill_rate for r in full) / len(full)
-    for index, replica in enumerate(candidates):
+    counts = _sure_requests(candidates)
+    for index, (replica, requests) in enumerate(zip(candidates, counts, strict=True)):
         slots = replica.slots.running if replica.slots.is_known else usual_slots
         if replica.slots.count < math.inf and not replica.slots.was_full:
             slots = max(slots, replica.slots.count if not replica.is_deferring else 0)
-        if replica.requests >= slots:
+        if requests >= slots:
             # Requests that wait for prefill look the same, and that wait has been counted.
-            wait = (replica.requests - slots + 1) / slots * tokens_per_round
+            wait = (requests - slots + 1) / slots * tokens_per_round
             loads[index] += max(0, wait - replica.prefill)
+
+
+def _sure_requests(candidates: Sequence[Replica]) -> Iterable[float]:
+    """Each replica's requests, less any difference in unknown senders' that the ages of the reports
+    could explain. Two routers with no Redis would otherwise both flock to the oldest report."""
+    doubt = 2 * max(map(_unknown_drift, candidates))
+    if not doubt:
+        return map(_requests, candidates)
+    unknown = [replica.other(UNKNOWN_SENDER).requests for replica in candidates]
+    usual = sum(unknown) / len(unknown)
+    return (
+        replica.requests - max(-doubt, min(doubt, count - usual))
+        for replica, count in zip(candidates, unknown, strict=True)
+    )
 
 
 def _add_crowding(loads: list[float], candidates: Sequence[Replica]) -> None:

@@ -52,6 +52,7 @@ class Replica:
         "slots",
         "times_emptied",
         "tokens",
+        "unknown_drift",
         "weight",
     )
 
@@ -83,6 +84,7 @@ class Replica:
         # Unknown senders have shown for two reports. Acting on the first would draw a whole queue to
         # the replicas whose reports come a moment later.
         self.is_shared = False
+        self.unknown_drift = 0  # how much their requests have lately changed between two reports
         self.slots = Slots()
         # These are learnt from its replies.
         self.hits_matter = True  # most of the time only misses do, which spares each hit a call
