@@ -30,6 +30,7 @@ from router.fleet.kubernetes import ServiceWatch
 from router.fleet.monitor import Monitor
 from router.fleet.server import Endpoint, Server, endpoint_name
 from router.fleet.tokenizer_loader import TokenizerLoader
+from router.hints.limits import LimitSharing
 from router.hints.sharing import Sharing
 from router.pacing import Pacer
 from router.prompt.encoder import Encoders
@@ -100,6 +101,11 @@ class Router:
             reporter=self.reporter,
             holding=self.holding,
         )
+        self.limit_sharing = (
+            LimitSharing(settings, self.decider.limits.ledger, lambda: self.tenants.have_rates)
+            if settings.redis
+            else None
+        )
         self.retries = Retries(self.fleet, self.decider.admission, self.metrics, settings.retries)
 
         self._is_draining = False
@@ -143,6 +149,8 @@ class Router:
                 return "loading a tokenizer"
             if self.sharing and self.sharing.is_up is not False and not self.sharing.has_loaded:
                 return "loading hints from Redis"
+            if self.limit_sharing and self.limit_sharing.is_loading:
+                return "loading tenants' use from Redis"
         self._patient_until = 0.0
         return ""
 
@@ -203,6 +211,8 @@ class Router:
             attempt.abort("shutdown")
         if self.sharing:
             await self.sharing.flush()
+        if self.limit_sharing:
+            await self.limit_sharing.flush()
 
     async def _paced(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -265,7 +275,7 @@ class Router:
             settings, fleet, self.retries, self.forwarder.attempts, self.connections
         )
         self._spawn(self.tokenizers.run(http))
-        optional = self.holding, self.sharing, self.tenants, self.usage_log
+        optional = self.holding, self.sharing, self.limit_sharing, self.tenants, self.usage_log
         for part in (fleet, watchdog, *optional, *self.watches):
             if part:
                 self._spawn(part.run())

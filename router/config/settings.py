@@ -17,6 +17,7 @@ from pydantic import (
 )
 from yarl import URL
 
+from router.config.aliases import AliasSettings
 from router.config.base import Port, Section, as_list
 from router.config.picker import PickerSettings
 from router.config.tenants import CanarySettings, IngressSettings, TenantSettings
@@ -186,6 +187,7 @@ class Settings(Section):
     tokenizer: str | None = None
     chat_template: Path | None = None
     models: dict[str, ModelSettings] = Field(default_factory=dict)
+    aliases: AliasSettings = Field(default_factory=dict)
 
     salt_secret: SecretStr | None = None
     tenants: list[TenantSettings] = []

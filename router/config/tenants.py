@@ -20,6 +20,7 @@ Scope = Literal["organisation", "user", "request", "group"]
 Permission = Literal["kv_transfer_params", "data_parallel_rank", "priority", "kv_cache_report_mode",
                      "mm_payload"]  # fmt: skip
 Name = Annotated[str, Field(min_length=1, max_length=128)]
+_Limit = Annotated[int, Field(gt=0, le=10**14)]
 
 
 class KeySettings(Section):
@@ -60,6 +61,8 @@ class TenantSettings(Section):
     weight: PositiveFloat = 1.0
     priority: Literal["high", "normal", "low"] = "normal"
     max_in_flight: PositiveInt | None = None
+    requests_per_minute: _Limit | None = None
+    tokens_per_minute: _Limit | None = None
 
     @model_validator(mode="after")
     def _group_is_deliberate(self) -> Self:

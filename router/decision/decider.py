@@ -1,20 +1,20 @@
 """The life of a request, from its headers to its place on a replica."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from router.api.errors import ApiError
-from router.decision import eligibility
+from router.decision import eligibility, naming
 from router.decision.admission import Admission
 from router.decision.buffers import BodyBuffer, BodyBuffers
 from router.decision.decision import Decision
 from router.decision.helper import Context
 from router.decision.holding import Holding
 from router.decision.inquiries import Inquiries
-from router.decision.limits import TenantLimits
+from router.decision.limits import TenantLimits, TenantUse
 from router.decision.offload import Offload
-from router.decision.parsing import ParsedBody, UnknownModel
+from router.decision.parsing import FollowsResponse, ParsedBody, UnknownModel
 from router.decision.request import Request
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
 from router.pacing import Pacer
@@ -51,6 +51,8 @@ class Decider:
             began = time.monotonic()
             decision.parsed = await self._parse(decision)  # resolves the model, seals, fingerprints
             decision.job = eligibility.job_for(self.fleet, decision)
+            if caller.rate:
+                self.limits.reserve(caller.tenant, caller.rate, request, decision.parsed)
             if self.holding and (turn := self.holding.follow(decision)) and turn.is_held:
                 began += await self.holding.wait(decision, turn)
             is_placed = self.admission.place_now(decision)
@@ -69,8 +71,11 @@ class Decider:
             return None
         if not self.fleet.models:
             raise eligibility.unknown_model(self.fleet, caller, "")
-        catalog, allowed = self.fleet.catalog, caller.models
-        return [catalog.card(n).json for n in catalog.names() if allowed is None or n in allowed]
+        return naming.model_cards(self.fleet, caller)
+
+    def tenant_use(self) -> Iterator[TenantUse]:
+        directory = self.tenants.directory
+        return self.limits.snapshot(directory.caller_of) if directory else iter(())
 
     def _identify(self, request: Request) -> Caller:
         caller = self.tenants.identify(request.headers, request.client_address)
@@ -79,9 +84,8 @@ class Decider:
             raise ApiError(401, "invalid_api_key", message)
         request.record.tenant = caller.tenant
         if self.reporter.usage_log:
-            request.record.user = (caller.user or request.headers.get(USER_HEADER, ""))[
-                :LONGEST_NAME
-            ]
+            user = caller.user or request.headers.get(USER_HEADER, "")
+            request.record.user = user[:LONGEST_NAME]
         return caller
 
     async def _parse(self, decision: Decision) -> ParsedBody:
@@ -89,21 +93,39 @@ class Decider:
         if not request.has_body:
             request.record.is_free = True
             return ParsedBody("", Prompt(), response_id=request.response_id)
-        context: Context = request.route, decision.caller, self.fleet.models
+        caller = decision.caller
+        if caller.aliases and caller.aliases.split_models:
+            caller = naming.for_splits(self.fleet, caller, request.headers)
+        context: Context = request.route, caller, self.fleet.models
         try:
             parsed = self._inline(decision, context) or await self._in_helper(decision, context)
-        except UnknownModel as unknown:
-            context = request.route, decision.caller, await self._stand_in(decision, str(unknown))
-            parsed = self._inline(decision, context) or await self._in_helper(decision, context)
+        except (UnknownModel, FollowsResponse) as obstacle:
+            parsed = await self._parse_again(decision, caller, obstacle)
         if parsed.fallback:
             self.reporter.fell_back(parsed.model, parsed.fallback)
         record, prompt = request.record, parsed.prompt
         record.model, record.tokens, record.exact = parsed.model, prompt.tokens, prompt.exact
+        record.alias = parsed.alias
         if self.reporter.usage_log:
             record.user = record.user or parsed.user
             if parsed.model == UNLISTED_MODEL:
                 record.unlisted_model = parsed.asked_model[:LONGEST_NAME]
         return parsed
+
+    async def _parse_again(
+        self, decision: Decision, caller: Caller, obstacle: UnknownModel | FollowsResponse
+    ) -> ParsedBody:
+        """With what only this process knows."""
+        models: Mapping[str, Model] = self.fleet.models
+        if isinstance(obstacle, FollowsResponse):
+            caller = naming.at_holder(self.fleet, caller, str(obstacle))
+        else:
+            models = await self._stand_in(decision, *obstacle.args)
+        context = decision.request.route, caller, models
+        try:
+            return self._inline(decision, context) or await self._in_helper(decision, context)
+        except UnknownModel as unknown:
+            raise naming.not_served(self.fleet, caller, *unknown.args) from None
 
     def _inline(self, decision: Decision, context: Context) -> ParsedBody | None:
         began = time.monotonic()
@@ -118,15 +140,17 @@ class Decider:
         finally:
             decision.body.check_kept()
 
-    async def _stand_in(self, decision: Decision, name: str) -> Mapping[str, Model]:
+    async def _stand_in(
+        self, decision: Decision, name: str, alias: str = ""
+    ) -> Mapping[str, Model]:
         """The replicas' lists are late and incomplete, so a name that none has is tried anyway."""
         caller, models = decision.caller, self.fleet.models
         missed = None
-        if name and (caller.models is None or name in caller.models):
+        if name and (alias or caller.models is None or name in caller.models):
             missed = await self.inquiries.begin(caller.tenant, name, decision.tried)
         bases = [model for model in models.values() if model.name == model.base]
         if missed is None or not bases:
-            raise eligibility.unknown_model(self.fleet, caller, name)
+            raise naming.not_served(self.fleet, caller, name, alias)
         decision.body.check_kept()
         if name not in models:
             decision.on_unknown_name = missed

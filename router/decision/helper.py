@@ -17,7 +17,7 @@ from typing import Any
 from router.api.errors import ApiError
 from router.api.routes import Route
 from router.decision.helper_queue import cut_out
-from router.decision.parsing import ParsedBody, UnknownModel, parse_body
+from router.decision.parsing import FollowsResponse, ParsedBody, UnknownModel, parse_body
 from router.prompt.encoder import Encoder, Encoders, TokenizerSpec
 from router.prompt.fingerprint import Fingerprinter, Model
 from router.prompt.inputs import OutOfTime, Tick
@@ -172,6 +172,7 @@ def _serve_parent(window_tokens: int, parsing_bytes: int, render_s: float) -> No
     """Ends when the router closes the pipe, not on the signal that starts its drain."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     os.nice(5)
     gc.disable()  # JSON has no cycles, and collecting would make a huge parse quadratic
     encoders = _LimitedEncoders(parsing_bytes)
@@ -191,7 +192,7 @@ def _serve_parent(window_tokens: int, parsing_bytes: int, render_s: float) -> No
             body, answer.body = answer.body or b"", None
             if kept := _unchanged(raw, body):
                 start, body = body[: _PROBE.start], body[_PROBE.start + len(kept) :]
-        except (ApiError, UnknownModel) as error:
+        except (ApiError, UnknownModel, FollowsResponse) as error:
             answer = error
         except MemoryError:
             answer = ApiError(413, "body_too_large", "The request body has too many parts to read.")

@@ -26,13 +26,23 @@ class Metering:
     Whole events that lack `withheld` may bypass `feed`, if they are added to `recent` and `events`.
     """
 
-    __slots__ = ("_decision", "_is_stream", "_rest", "_unsent", "events", "recent", "withheld")
+    __slots__ = (
+        "_decision",
+        "_first",
+        "_is_stream",
+        "_rest",
+        "_unsent",
+        "events",
+        "recent",
+        "withheld",
+    )
 
     def __init__(self, decision: Decision, is_stream: bool) -> None:
         self._decision, self._is_stream = decision, is_stream
         self.withheld = USAGE_MARK if is_stream and decision.parsed.hides_usage else b""
         self.recent: deque[bytes] = deque(maxlen=3)  # of whole events; enough to hold the usage
         self.events = 0
+        self._first = b""  # of the events; the Messages API gives the prompt's length there
         self._rest = b""  # the start of an event, or a JSON reply so far
         self._unsent = b""  # the same, while it is held back in case it is the usage
 
@@ -46,6 +56,7 @@ class Metering:
         end = events.end_of_events(whole) if self._is_stream else 0
         whole, self._rest = whole[:end], _shortened(whole[end:])
         if whole:
+            self._first = self._first or whole
             self.recent.append(whole)
             self.events += whole.count(b"\ndata:") + whole.startswith(b"data:")
         return self._without_usage(chunk) if self.withheld else chunk
@@ -68,6 +79,8 @@ class Metering:
         is_whole = bool(status) or events.has_last_event(ending)
         failure = events.closing_error(ending)
         record.status = failure or status or (200 if is_whole else record.status)
+        if usage is None and not is_whole:
+            usage = read_usage(self._first)
         if usage is None:
             record.output = self._estimate(ending, is_whole)
         elif failure or not is_whole:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
+from router.api.aliases import Aliases, opening_of
 from router.api.errors import ApiError
 from router.api.routes import RESPONSES, Route
 from router.api.usage import ask_for_usage, is_true
@@ -22,7 +23,11 @@ from router.tenancy.sealing import seal, user_in
 
 
 class UnknownModel(Exception):
-    """Carries the name that was asked for."""
+    """Carries the name that was asked for, or else the model that its alias leads to and that alias."""
+
+
+class FollowsResponse(Exception):
+    """Carries the id of a stored response, whose replica decides the side of a split."""
 
 
 class ParsedBody(msgspec.Struct):
@@ -32,6 +37,8 @@ class ParsedBody(msgspec.Struct):
     stream: bool = False
     asked_model: str = ""  # the name in the body, which may be any text
     max_output_tokens: int = 0
+    choices: int = 1  # answers asked for; read only if the caller has limits
+    alias: str = ""  # as the config names it
     salt: bytes = b""  # set if the router made it, and so must keep it secret
     salt_gap: Gap | None = None  # set if older vLLM versions would drop that salt
     response_id: str = ""  # the stored response that the request refers to
@@ -59,8 +66,13 @@ def parse_body(
     """Raises `OutOfTime` if the tick does, except on the last chance, which settles for bytes."""
     try:
         body = Body(raw)
-        model = _resolve_model(body, caller, models)
-        return _parse(body, route, caller, model, fingerprint, tick, last_chance)
+        aliased = caller.aliases and _follow_alias(
+            body, caller, caller.aliases, models, unlimited if last_chance else tick
+        )
+        alias, model = aliased or ("", _resolve_model(body, caller, models))
+        parsed = _parse(body, route, caller, model, fingerprint, tick, last_chance)
+        parsed.alias = alias
+        return parsed
     except BadBody as error:
         raise ApiError(400, "bad_body", str(error)) from None
 
@@ -78,6 +90,8 @@ def _parse(
     parsed = ParsedBody(model.name, Prompt(), stream=stream is not False and is_true(stream))
     if caller.is_metered:
         parsed.user = user_in(body)[:LONGEST_NAME]
+        if caller.rate and type(choices := body.get("n")) is int:
+            parsed.choices = max(1, choices)
         if parsed.stream and route.usage_on_request:
             parsed.hides_usage = ask_for_usage(body)
     parsed.asked_model = body.get("model", "")
@@ -124,6 +138,34 @@ def _by_bytes(
     if route.read is None or len(body.raw) > 8 << 20:
         return Prompt(tokens=len(body.raw) // TOKEN_BYTES), "too_slow"
     return fingerprint(route.read, body, Model(model.name, model.base), salt)[0], "too_slow"
+
+
+def _follow_alias(
+    body: Body, caller: Caller, aliases: Aliases, models: Mapping[str, Model], tick: Tick
+) -> tuple[str, Model] | None:
+    """Puts the model's name in the body. None if the name there is no alias for this caller."""
+    name, allowed = body.get("model"), caller.models
+    if not (name and isinstance(name, str)):
+        return None
+    alias = aliases.find(name, name in models and (allowed is None or name in allowed))
+    if alias is None or not (sides := alias.sides_for(name, allowed)):
+        return None
+    if len(sides) == 1:
+        (side,) = sides
+    elif aliases.holder_models is None and isinstance(
+        previous := body.get("previous_response_id"), str
+    ):
+        raise FollowsResponse(previous)
+    elif aliases.session:
+        side = aliases.draw(sides, digest(caller.tenant, aliases.session))
+    else:
+        names = caller.user or user_in(body), str(body.get("prompt_cache_key"))
+        side = aliases.draw(sides, digest(caller.tenant, *names, str(opening_of(body, tick))))
+    if (model := models.get(side) or models.get(UNLISTED_MODEL)) is None:
+        raise UnknownModel(side, alias.name)
+    if side != name:
+        body.set("model", side)
+    return alias.name, model
 
 
 def _resolve_model(body: Body, caller: Caller, models: Mapping[str, Model]) -> Model:

@@ -23,6 +23,7 @@ class Request(msgspec.Struct):
     # Opens the client's stream if need be, and sends it a comment. None if the front end cannot.
     keep_alive: Callable[[], Awaitable[None]] | None = None
     subset: Subset | None = None
+    reserved: tuple[int, int] | None = None  # the second, and the tokens of its tenant's limit
 
     @property
     def has_body(self) -> bool:

@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from ipaddress import IPv6Address, ip_address
 
+from router.api.aliases import Aliases
 from router.config.tenants import IngressSettings, TenantSettings
 from router.routing.queue import Flow
 from router.tenancy import response_ids
+from router.tenancy.ledger import Rate
 from router.tenancy.response_ids import Owner
 from router.tenancy.roster import Roster, key_digest
 from router.tenancy.sealing import CacheSpace
@@ -28,6 +30,8 @@ class Caller:
     max_in_flight: int | None = None
     is_metered: bool = False  # its streams are made to report their usage
     user: str = ""  # as its credential names it
+    rate: Rate | None = None
+    aliases: Aliases | None = None
 
     @property
     def owner(self) -> Owner:
@@ -54,19 +58,22 @@ class Directory:
     A caller is built when it first calls, so the cost of a reload does not grow with the tenants.
     """
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, roster: Roster, aliases: Aliases | None = None) -> None:
+        self._roster, self._aliases = roster, aliases
+        self.has_rates = roster.has_rates
         self._callers: dict[tuple[str, str], Caller] = {}  # by tenant, and the user of a key
 
     @property
     def tenants(self) -> Collection[str]:
         return self._roster.tenants.keys()
 
+    def caller_of(self, tenant: str) -> Caller | None:
+        return self._caller(tenant, "") if tenant in self._roster.tenants else None
+
     def identify(self, headers: Mapping[str, str], peer: str | None) -> Caller | None:
         ingress = self._roster.ingress
         if ingress and ingress.tenant_header in headers and _is_from(ingress, peer):
-            name = headers[ingress.tenant_header]
-            caller = self._caller(name, "") if name in self._roster.tenants else None
+            caller = self.caller_of(headers[ingress.tenant_header])
         else:
             scheme, _, bearer = headers.get("Authorization", "").partition(" ")
             caller = self._holder_of(bearer) if scheme.lower() == "bearer" else None
@@ -102,7 +109,14 @@ class Directory:
             has_rivals=len(self._roster.tenants) > 1,
             is_outranked=any(_PRIORITIES[other] < priority for other in self._roster.priorities),
         )
-        caller = Caller(name, space, models, flow, tenant.max_in_flight, True, user)
+        rate = Rate(tenant.requests_per_minute or 0, tenant.tokens_per_minute or 0)
+        caller = Caller(
+            *(name, space, models, flow, tenant.max_in_flight),
+            is_metered=True,
+            user=user,
+            rate=rate if any(rate) else None,
+            aliases=self._aliases,
+        )
         self._callers[name, user] = caller
         return caller
 

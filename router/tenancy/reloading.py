@@ -5,9 +5,11 @@ import logging
 from collections.abc import Callable, Mapping
 from subprocess import SubprocessError
 
+from router.api.aliases import Aliases
 from router.config.base import ConfigError
+from router.config.settings import Settings
 from router.tenancy.directory import ANYONE, Caller, Directory
-from router.tenancy.roster import Reading, Source, file_digest, read, read_in_child
+from router.tenancy.roster import Reading, Roster, Source, file_digest, read, read_in_child
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +27,18 @@ class Tenants:
         if reading.problem:
             raise ConfigError(reading.problem)
         assert reading.settings
-        self._anyone = Caller(is_metered=True) if reading.settings.usage_log else ANYONE
-        self.directory = Directory(reading.roster) if reading.roster else None
+        self._is_logged = reading.settings.usage_log is not None
+        self.directory: Directory | None = None
+        self._take(reading.settings, reading.roster)
         self.are_configured = reading.asks_for_keys  # so callers need a credential
         self.problem = ""  # why the files are not in force
         self.on_reload: Callable[[], None] = lambda: None
         self._source = source
         self._files = reading.files
+
+    @property
+    def have_rates(self) -> bool:
+        return self.directory is not None and self.directory.has_rates
 
     def identify(self, headers: Mapping[str, str], peer: str | None) -> Caller | None:
         if self.directory:
@@ -59,18 +66,25 @@ class Tenants:
 
     def _adopt(self, reading: Reading) -> None:
         self._files = reading.files
-        if reading.problem:
+        if reading.settings is None:
             # Whoever adds the first tenants means to shut others out, even if the file is wrong.
             self.are_configured |= reading.asks_for_keys
             self._report(reading.problem)
-        elif reading.roster:
-            self.directory, self.are_configured, self.problem = Directory(reading.roster), True, ""
-            log.info("reloaded %d tenants", len(self.directory.tenants))
-        elif self.directory:
+        elif self.directory and not reading.roster:
             cause = "they are gone; only a restart turns isolation off"
             self._report(f"{self._source.config}: tenants: {cause}")
         else:
-            self.are_configured, self.problem = False, ""
+            self._take(reading.settings, reading.roster)
+            self.are_configured, self.problem = self.directory is not None, ""
+            if self.directory:
+                log.info("reloaded %d tenants", len(self.directory.tenants))
+
+    def _take(self, settings: Settings, roster: Roster | None) -> None:
+        self.settings = settings  # as they were last read without a mistake
+        self.aliases = aliases = Aliases.of(settings.aliases)
+        self.directory = Directory(roster, aliases) if roster else None
+        is_plain = not (aliases or self._is_logged)
+        self._anyone = ANYONE if is_plain else Caller(is_metered=self._is_logged, aliases=aliases)
 
     def _report(self, problem: str) -> None:
         is_shut = self.are_configured and not self.directory

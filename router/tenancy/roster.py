@@ -44,6 +44,7 @@ class Roster:
     tenant_of: dict[bytes, str] = field(default_factory=dict)  # by a key's digest
     user_of: dict[bytes, str] = field(default_factory=dict)  # for the keys that name a user
     priorities: set[str] = field(default_factory=set)  # all that some tenant has
+    has_rates: bool = False  # some tenant has a limit for a minute
 
 
 @dataclass
@@ -144,6 +145,7 @@ class _Reader:
             exclude={"api_keys"}, exclude_unset=True
         )
         roster.priorities.add(tenant.priority)
+        roster.has_rates |= bool(tenant.requests_per_minute or tenant.tokens_per_minute)
         if not tenant.api_keys and not roster.ingress:
             return ["api_keys: nobody can call as this tenant; add a key, or configure `ingress`"]
         problems = []

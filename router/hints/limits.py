@@ -1,0 +1,183 @@
+"""Shares what tenants use of their limits, through a Redis stream that holds the last minute.
+
+A router that reads its own entry back has read all that the others wrote before it. It writes once
+a second, and at once when a tenant has used enough for the others to need to know.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+from redis.asyncio import Redis
+
+from router.config.settings import Settings
+from router.hints.client import FAILURES, TIMEOUT_S, Address
+from router.hints.format import EntryId, Keys, entry_id
+from router.tenancy.ledger import WINDOW_S, Entry, Ledger
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_S = 1.0
+SILENT_FOR_S = 3.0
+
+_RECONNECT_S, _LOADING_S = 0.5, 10.0
+_GAP_S, _BURST = 0.01, 50  # between entries on average, and how many may come without it
+_TENANTS_PER_ENTRY, _READ_ENTRIES = 500, 4
+# Redis is taken to be away once it has been silent for this many short sleeps. They are counted,
+# and not timed, since it is in a burst that the loop is slow and the other routers matter most.
+_PATIENT_TURNS, _TURN_S = 20, 0.0025
+
+_Change = Annotated[int, msgspec.Meta(gt=-(1 << 48), lt=1 << 48)]
+
+
+class Use(msgspec.Struct, gc=False):
+    router: str
+    clock: Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
+    entries: list[tuple[str, _Change, _Change, _Change]]
+    is_last: bool = False
+
+
+_decode = msgspec.msgpack.Decoder(Use).decode
+
+
+class LimitSharing:
+    def __init__(self, settings: Settings, ledger: Ledger, is_needed: Callable[[], bool]) -> None:
+        self._address = Address(settings)
+        self._key = Keys(settings.pool).log.removesuffix("log") + "limits"
+        self._ledger, self._is_needed = ledger, is_needed
+        self._router = secrets.token_hex(8)
+        self._has_news, self._heard_back = asyncio.Event(), asyncio.Event()
+        ledger.is_shared, ledger.on_news = True, self._has_news.set
+        self.is_up: bool | None = None  # None until the first attempt ends
+        self._position: EntryId = (0, 0)
+        self._redis_ahead_s = 0.0  # its clock, less ours
+        self._peers: dict[str, float] = {}  # when each last wrote
+        self._renew_at = 0.0
+        self._is_leaving = self._has_left = False
+
+    @property
+    def is_loading(self) -> bool:
+        return self.is_up is None and self._is_needed()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                if self._is_needed():
+                    await self._share()
+            except* FAILURES as errors:
+                if self.is_up is not False:
+                    cause = type(errors.exceptions[0]).__name__
+                    log.warning("Redis is away (%s); this router holds limits alone", cause)
+                self.is_up, self._ledger.routers = False, 1
+            await asyncio.sleep(_RECONNECT_S)
+
+    async def flush(self) -> None:
+        """Tells the others of the last use, and that they need leave no share for this router."""
+        self._is_leaving = True
+        self._has_news.set()
+        for _ in range(25):
+            if self.is_up and not self._has_left:
+                await asyncio.sleep(_GAP_S)
+
+    async def _share(self) -> None:
+        redis = await self._address.connect()
+        try:
+            sent = await self._send(redis, [])
+            # A new master's ids can be behind the old one's.
+            self._position = min(self._position, (sent[0] - 1, 0))
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._read(redis))
+                tasks.create_task(self._write(redis))
+        finally:
+            with contextlib.suppress(*FAILURES):
+                await redis.aclose()
+
+    async def _write(self, redis: Redis) -> None:
+        async with asyncio.timeout(_LOADING_S):
+            await self._heard_back.wait()  # after the whole of the last minute
+        if self.is_up is False:
+            log.warning("Redis is back; limits are shared again")
+        self.is_up, paid_until = True, 0.0
+        self._has_news.set()
+        while not _is_cancelled():
+            self._count_routers()
+            now = time.monotonic()
+            paid_until = max(paid_until, now - _BURST * _GAP_S) + _GAP_S
+            if paid_until > now:
+                await asyncio.sleep(paid_until - now)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await self._has_news.wait()
+            watch = asyncio.create_task(self._go_alone_if_slow())
+            try:
+                await self._exchange(redis)
+            finally:
+                watch.cancel()
+
+    async def _exchange(self, redis: Redis) -> None:
+        """An entry that fails is not sent again, since it may have arrived."""
+        self._has_news.clear()
+        is_last = self._is_leaving
+        await self._send(redis, self._ledger.take_unsent(_TENANTS_PER_ENTRY))
+        if not _is_cancelled():
+            async with asyncio.timeout(TIMEOUT_S):
+                await self._heard_back.wait()
+        self._has_left = is_last
+
+    async def _go_alone_if_slow(self) -> None:
+        turns = 0
+        while (turns := turns + 1) <= _PATIENT_TURNS:
+            await asyncio.sleep(_TURN_S)
+        self._ledger.routers = 1
+
+    async def _send(self, redis: Redis, entries: list[Entry]) -> EntryId:
+        self._heard_back.clear()
+        now = self._ledger.now()
+        data = msgspec.msgpack.encode(Use(self._router, now, entries, self._is_leaving))
+        oldest = 1000 * int(now + self._redis_ahead_s - WINDOW_S) if self.is_up else 0
+        sent = entry_id(await redis.xadd(self._key, {"u": data}, minid=max(0, oldest)))
+        self._redis_ahead_s = sent[0] / 1000 - now
+        if not self.is_up or now > self._renew_at:
+            self._renew_at = now + WINDOW_S / 2
+            await redis.expire(self._key, 2 * WINDOW_S)
+        return sent
+
+    async def _read(self, redis: Redis) -> None:
+        while not _is_cancelled():
+            after = {self._key: "{}-{}".format(*self._position)}
+            streams: Any = await redis.xread(after, count=_READ_ENTRIES, block=200)  # type: ignore[arg-type]
+            for raw_id, fields in streams[0][1] if streams else ():
+                self._position = entry_id(raw_id)
+                with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
+                    self._receive(_decode(fields.get(b"u", b"")))
+
+    def _receive(self, use: Use) -> None:
+        if use.router == self._router:
+            self._ledger.note_heard()
+            self._heard_back.set()
+            return
+        written_at = self._position[0] / 1000 - self._redis_ahead_s
+        skew_s = written_at - use.clock
+        self._ledger.add_from_peer(use.entries, round(skew_s) if abs(skew_s) > 2 else 0)
+        is_known, self._peers[use.router] = (
+            use.router in self._peers,
+            0 if use.is_last else written_at,
+        )
+        if self.is_up and (use.is_last or not is_known):
+            self._count_routers()
+
+    def _count_routers(self) -> None:
+        since = self._ledger.now() - SILENT_FOR_S
+        self._peers = {router: at for router, at in self._peers.items() if at > since}
+        self._ledger.routers = 1 + len(self._peers)
+
+
+def _is_cancelled() -> bool:
+    """redis-py can swallow the exception."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

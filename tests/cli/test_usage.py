@@ -1,0 +1,63 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+
+from router.config.base import ConfigError
+from tests.release.surface import command
+
+
+def line(**fields):
+    given = {"version": 1, "time": "2027-01-01T23:59:59Z", "id": "x", "tenant": "acme", "user": "",
+             "model": "m", "route": "/v1/completions", "status": 200, "prompt_tokens": 100,
+             "cached_tokens": 64, "output_tokens": 7, "estimated": False}  # fmt: skip
+    return json.dumps(given | fields) + "\n"
+
+
+@pytest.fixture
+def total(tmp_path):
+    def run(text, *options):
+        (file := tmp_path / "usage.jsonl").write_text(text)
+        return command("usage", file, *options)
+
+    return run
+
+
+def test_totals_are_by_tenant_model_and_day_over_all_files(total, tmp_path):
+    (old := tmp_path / "usage.1.gz").write_bytes(gzip.compress(line(estimated=True).encode()))
+    text = line() + line(time="2027-01-01T23:30:00-01:00", newer_field=1) + line(tenant="bolt")
+    rows = json.loads(total(text, old, old, "--json").stdout)
+    assert rows[0] == {"tenant": "acme", "model": "m", "day": "2027-01-01", "requests": 2,
+                       "estimated_requests": 1, "prompt_tokens": 200, "cached_tokens": 128,
+                       "output_tokens": 14, "audio_seconds": 0}  # fmt: skip
+    assert [(r["tenant"], r["day"]) for r in rows[1:]] == [("acme", "2027-01-02"), ("bolt", "2027-01-01")]  # fmt: skip
+
+
+def test_the_table_has_a_total_and_shows_names_as_text(total):
+    table = total(line(user="[red]\x1b[2J") + line(prompt_tokens=1000), "--by", "user").stdout
+    assert r"[red]\x1b[2J" in table and table.split()[-6:] == "Total 2 0 1,100 128 14".split()  # noqa: SIM905
+
+
+def test_no_name_can_run_as_a_formula_or_leave_its_cell(total):
+    users = ["=1+1", " @SUM(A1)", "-2", "+3", "\t=4", 'a",=5\n=6', "plain"]
+    text = total("".join(line(user=user) for user in users), "--by", "user", "--csv").stdout
+    cells = {row["user"] for row in csv.DictReader(io.StringIO(text))}
+    assert cells == {"'=1+1", "' @SUM(A1)", "'-2", "'+3", r"\t=4", r'a",=5\n=6', "plain"}
+
+
+def test_lines_that_cannot_be_read_are_named_and_the_rest_are_counted(total):
+    text = "\ufeff" + line() + '{"version":1,"ti\n\n' + line(version=2) + line(output_tokens=-1)
+    result = total(text + line(), "--format", "json")
+    assert json.loads(result.stdout)[0]["requests"] == 2
+    for named in ("line 2: ", "line 4: it is of version 2", "line 5: a count", "3 line(s)"):
+        assert named in result.stderr
+    assert total("not a log").exit_code == 2
+
+
+def test_a_missing_file_or_an_unknown_grouping_is_an_error(total, tmp_path):
+    with pytest.raises(ConfigError, match="gone: cannot be read: No such file"):
+        total(line(), tmp_path / "gone")
+    with pytest.raises(ConfigError, match="`week` is not known"):
+        total(line(), "--by", "week")

@@ -1,0 +1,99 @@
+"""Limits that several routers hold together, through a real Redis under the documented ACL."""
+
+import asyncio
+
+import msgspec
+import pytest
+
+from router.api.usage import Usage
+from router.hints import limits
+from tests.hints.test_access import USER
+from tests.rig.limited import Limited
+from tests.rig.redis import RedisServer
+from tests.rig.stack import until
+
+KEY = "warmroute:{default}:v1:limits"
+
+
+@pytest.fixture
+def redis(tmp_path):
+    with RedisServer(tmp_path, config=USER) as server:
+        yield server
+
+
+@pytest.fixture
+async def routers(redis, monkeypatch):
+    async def start(count, **limit):
+        rigs = [Limited(f"redis://router:pw@127.0.0.1:{redis.port}", **limit) for _ in range(count)]
+        tasks.extend(asyncio.create_task(rig.router.limit_sharing.run()) for rig in rigs)
+        await until(lambda: all(rig.ledger.routers == len(tasks) for rig in rigs))
+        return rigs
+
+    tasks = []
+    monkeypatch.setattr(limits, "_RECONNECT_S", 0.02)
+    monkeypatch.setattr(limits, "_PATIENT_TURNS", 2000)  # a busy machine is no slow Redis
+    yield start
+    while not all(task.done() for task in tasks):
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=0.1)
+
+
+@pytest.mark.parametrize("limit", [{"requests_per_minute": 100}, {"tokens_per_minute": 20_000}])
+async def test_a_burst_that_reaches_every_router_at_once_is_held_within_a_tenth(routers, limit):
+    async def is_used_up():
+        nonlocal served
+        for rig in rigs:
+            served += await rig.served(120 if not served else 30, max_tokens=190, usage=usage)
+        return served >= 99 and len({rig.used() for rig in rigs}) == 1
+
+    rigs, served, usage = await routers(3, **limit), 0, Usage(10, 0, 190)
+    await until(is_used_up)
+    await is_used_up()
+    assert 99 <= served <= 110
+
+
+async def test_a_router_that_starts_knows_the_last_minute_and_one_that_stops_frees_its_share(
+    routers,
+):
+    (first,) = await routers(1, requests_per_minute=10)
+    assert await first.served(7) == 7
+    (second,) = await routers(1, requests_per_minute=10)
+    await until(lambda: second.used()[0] == 7)
+    await first.router.limit_sharing.flush()
+    await until(lambda: second.ledger.routers == 1)
+    assert await second.served(10) == 3
+
+
+async def test_each_router_holds_the_limit_alone_while_redis_is_away(routers, redis, caplog):
+    first, second = await routers(2, requests_per_minute=10)
+    redis.kill()
+    await until(lambda: first.ledger.routers == second.ledger.routers == 1)
+    assert (await first.served(15), await second.served(4)) == (10, 4)
+    assert "this router holds limits alone" in caplog.text
+    await asyncio.to_thread(redis.start)
+    await until(lambda: second.used()[0] == 14)
+
+
+async def test_a_frozen_redis_does_not_hold_a_router_to_its_share(routers, redis, monkeypatch):
+    first, _ = await routers(2, requests_per_minute=10)
+    monkeypatch.setattr(limits, "_PATIENT_TURNS", 2)
+    redis.freeze()
+    assert await first.served(15) == 5
+    await until(lambda: first.ledger.routers == 1)
+    assert first.router.limit_sharing.is_up and await first.served(15) == 5
+
+
+async def test_a_peers_wrong_clock_and_bad_entries_do_no_harm(routers, redis):
+    (rig,) = await routers(1, requests_per_minute=10)
+    then = rig.ledger.now() - 3600
+    late = {"router": "late", "clock": then, "entries": [["acme", int(then), 4, 0]]}
+    for entry in (
+        b"",
+        b"\xc1",
+        msgspec.msgpack.encode({"router": 1}),
+        msgspec.msgpack.encode(late),
+    ):
+        redis.client.xadd(KEY, {"u": entry})
+    await until(lambda: rig.used()[0] == 4)
+    await until(lambda: 0 < redis.client.ttl(KEY) <= 120)
