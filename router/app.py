@@ -32,7 +32,6 @@ from router.fleet.server import Endpoint, Server, endpoint_name
 from router.fleet.tokenizer_loader import TokenizerLoader
 from router.hints.limits import LimitSharing
 from router.hints.sharing import Sharing
-from router.pacing import Pacer
 from router.prompt.encoder import Encoders
 from router.proxy.connections import IDLE_S, Connections
 from router.proxy.forwarding import Forwarder
@@ -124,7 +123,6 @@ class Router:
         )
         export_gauges(self.metrics, self.decider, self.watches, self.sharing)
         self._export_gauges()
-        self._pacer = Pacer()
         self._tasks: set[asyncio.Task[None]] = set()
         self._patient_until = math.inf
         self.fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -219,7 +217,7 @@ class Router:
     ) -> aiohttp.ClientResponse:
         """Paces the canary. The monitor paces itself, before its timeouts begin to run."""
         if request.method == "POST":
-            await self._pacer.turn()
+            await self.fleet.pacer.turn("canary")
         return await send(request)
 
     def _awaits_canary(self, server: Server) -> bool:
@@ -246,10 +244,8 @@ class Router:
                 if not server.canary_has_run:
                     server.ask_for_canary()
 
-        pacers = Pacer(per_turn=4), Pacer()
-
         def watch(server: Server) -> None:
-            self._spawn(Monitor(server, fleet, http, pacers, settings.health).run())
+            self._spawn(Monitor(server, fleet, http, settings.health).run())
             canary = Canary(server, http, settings.canary.trust_routes)
             self._spawn(canary.run(is_needed=lambda: self.tenants.are_configured))
 

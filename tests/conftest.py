@@ -1,4 +1,5 @@
 import logging
+import random
 import resource
 import subprocess
 import sys
@@ -43,6 +44,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("virtual_time"):
+        random.seed(0)  # the routers' probes have jitter
     for name in OPT_IN:
         if item.get_closest_marker(name) and not item.config.getoption(name):
             pytest.skip(f"runs under --{name}")

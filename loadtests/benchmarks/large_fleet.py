@@ -34,6 +34,7 @@ from router.lab.workloads.words import text_of
 TINY = ["measure --replicas 3 --adapters 5 --tenants 10 --queued 10 --seconds 0.3"]
 
 _SLOTS = 2
+_FILLING, _MOST_EACH = 7, 40  # requests for each replica
 _OTHER_SERIES = 'vllm:other_bucket{engine="0",le="0.5",model_name="base"} 1.0\n' * 1000
 
 app = typer.Typer()
@@ -112,7 +113,7 @@ def measure(
     replicas: int = 500,
     adapters: int = 1000,
     tenants: int = 10_000,
-    queued: int = 4000,
+    queued: int = 3000,
     seconds: float = 8,
 ) -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -184,10 +185,11 @@ def measure(
             await wait_for(f"{url}/v1/models", "base", headers=client.bearer("new"))
         fleet.is_stuck, waiting = True, []
         async with phase("A queue filling, from 1,000 tenants"):
-            for number in range(2 * _SLOTS * replicas + queued):
-                waiting.append(asyncio.create_task(send(1 + number % min(1000, tenants - 1))))
-                # The router first has to see, in two scrapes, that the engines are full.
-                await asyncio.sleep(replicas / 40 if number == 2 * _SLOTS * replicas else 0.005)
+            # The router first has to see, in two scrapes of each, that the engines are full.
+            while len(waiting) - sum(fleet.in_flight.values()) < queued:
+                assert len(waiting) < queued + _MOST_EACH * replicas, "no queue has formed"
+                waiting.append(asyncio.create_task(send(1 + len(waiting) % min(1000, tenants - 1))))
+                await asyncio.sleep(replicas / 30 if len(waiting) == _FILLING * replicas else 0.005)
         async with phase("With it, replicas failing and an adapter added"):
             fleet.list_adapters(adapters + 1)
             fleet.sick = {f"r{n}" for n in range(0, replicas, 10)}

@@ -88,7 +88,7 @@ async def _serve(settings: Settings, tenants: Tenants, env: Mapping[str, str]) -
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
     async with router.running():
-        collecting = asyncio.create_task(collect_garbage())
+        collecting = asyncio.create_task(collect_garbage(router.fleet.pacer))
         await _first_of(asyncio.create_task(signals.get()), router.fault)
         # A second signal skips the drain.
         await _first_of(asyncio.create_task(router.drain()), asyncio.create_task(signals.get()))

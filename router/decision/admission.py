@@ -11,7 +11,7 @@ from router.routing.placement import Lease
 from router.routing.queue import Answer, Job, Refusal
 
 _TICK_S = 0.01
-_QUICK_PASS_S = 0.001  # a pass that takes longer, and finds nothing, is followed by a rest
+_QUICK_PASS_S = 0.001  # after a longer pass, the next waits for its turn
 _REFUSALS: dict[Refusal, tuple[int, str]] = {
     "queue_full": (429, "Every replica is saturated, and the router's queue is full."),
     "queue_timeout": (503, "Every replica stayed saturated for as long as a request may wait."),
@@ -23,9 +23,11 @@ _REFUSALS: dict[Refusal, tuple[int, str]] = {
 class Admission:
     def __init__(self, fleet: Fleet, dispatcher: Dispatcher) -> None:
         self._fleet, self.dispatcher = fleet, dispatcher
-        self._wake_up: asyncio.Handle | None = None
+        self.pacer = fleet.pacer
+        self._wake_up: asyncio.Handle | asyncio.Task[None] | None = None
         self._is_soon = False
-        self._pass_s = 0.0
+        self._pass_s = 0.0  # how long the last pass took
+        self._rest_s = 0.0  # the same, if it found nothing
         dispatcher.placer.on_room = self.release_soon
         dispatcher.gate.ask_for_report = fleet.ask_for_report
 
@@ -66,11 +68,7 @@ class Admission:
             if self._wake_up:
                 self._wake_up.cancel()
             self._is_soon = True
-            loop = asyncio.get_running_loop()
-            if self._pass_s < _QUICK_PASS_S:
-                self._wake_up = loop.call_soon(self._release)
-            else:
-                self._wake_up = loop.call_later(self._pass_s, self._release)
+            self._plan_pass(self._rest_s if self._rest_s > _QUICK_PASS_S else 0)
 
     async def _wait(self, job: Job) -> Lease:
         """On any exception, the job has left the queue and holds no lease."""
@@ -102,16 +100,30 @@ class Admission:
         status, message = _REFUSALS[answer]
         raise ApiError(status, answer, message)
 
+    def _plan_pass(self, after_s: float) -> None:
+        loop = asyncio.get_running_loop()
+        if self._pass_s > _QUICK_PASS_S:
+            self._wake_up = loop.create_task(self._release_in_turn(after_s))
+        elif after_s:
+            self._wake_up = loop.call_later(after_s, self._release)
+        else:
+            self._wake_up = loop.call_soon(self._release)
+
+    async def _release_in_turn(self, after_s: float) -> None:
+        await asyncio.sleep(after_s)
+        await self.pacer.turn("queue")
+        self._release()
+
     def _release(self) -> None:
         self._wake_up, self._is_soon = None, False
         began, waiting = time.monotonic(), len(self.dispatcher.queue)
         try:
             self.dispatcher.release(began)
         finally:
-            self._pass_s = (time.monotonic() - began) * (len(self.dispatcher.queue) == waiting)
+            self._pass_s = time.monotonic() - began
+            self._rest_s = self._pass_s * (len(self.dispatcher.queue) == waiting)
             self._keep_ticking()
 
     def _keep_ticking(self) -> None:
         if self.dispatcher.queue and not self._wake_up:
-            tick_s = max(_TICK_S, 10 * self._pass_s)
-            self._wake_up = asyncio.get_running_loop().call_later(tick_s, self._release)
+            self._plan_pass(max(_TICK_S, 10 * self._rest_s))

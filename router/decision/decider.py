@@ -17,7 +17,6 @@ from router.decision.offload import Offload
 from router.decision.parsing import FollowsResponse, ParsedBody, UnknownModel
 from router.decision.request import Request
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
-from router.pacing import Pacer
 from router.prompt.chain import Prompt
 from router.prompt.fingerprint import Model
 from router.telemetry.reporter import Reporter
@@ -35,7 +34,6 @@ class Decider:
     admission: Admission
     reporter: Reporter
     inquiries: Inquiries = field(default_factory=Inquiries)
-    pacer: Pacer = field(default_factory=lambda: Pacer(per_turn=2))
     holding: Holding | None = None
 
     async def decide(self, request: Request) -> Decision:
@@ -45,8 +43,8 @@ class Decider:
         try:
             if request.has_body:
                 await request.read_body(decision.body)
-            if self.pacer.is_busy:
-                await self.pacer.turn()
+            if (pacer := self.admission.pacer).is_busy:
+                await pacer.turn("requests")
                 decision.body.check_kept()
             began = time.monotonic()
             decision.parsed = await self._parse(decision)  # resolves the model, seals, fingerprints
@@ -56,11 +54,13 @@ class Decider:
             if self.holding and (turn := self.holding.follow(decision)) and turn.is_held:
                 began += await self.holding.wait(decision, turn)
             is_placed = self.admission.place_now(decision)
-            request.record.routing_s = time.monotonic() - began
+            request.record.routing_s = routing_s = time.monotonic() - began
+            pacer.note_request(routing_s)
             if not is_placed:
                 await self.admission.wait_for_place(decision)
         except BaseException:
             decision.settle(was_sent=False)
+            self._note_work_so_far(request)
             raise
         return decision
 
@@ -98,7 +98,8 @@ class Decider:
             caller = naming.for_splits(self.fleet, caller, request.headers)
         context: Context = request.route, caller, self.fleet.models
         try:
-            parsed = self._inline(decision, context) or await self._in_helper(decision, context)
+            parsed = self.offload.inline(decision.body, context)
+            parsed = parsed or await self._in_helper(decision, context)
         except (UnknownModel, FollowsResponse) as obstacle:
             parsed = await self._parse_again(decision, caller, obstacle)
         if parsed.fallback:
@@ -123,22 +124,21 @@ class Decider:
             models = await self._stand_in(decision, *obstacle.args)
         context = decision.request.route, caller, models
         try:
-            return self._inline(decision, context) or await self._in_helper(decision, context)
+            parsed = self.offload.inline(decision.body, context)
+            return parsed or await self._in_helper(decision, context)
         except UnknownModel as unknown:
             raise naming.not_served(self.fleet, caller, *unknown.args) from None
 
-    def _inline(self, decision: Decision, context: Context) -> ParsedBody | None:
-        began = time.monotonic()
-        try:
-            return self.offload.inline(decision.body, context)
-        finally:
-            self.pacer.note_work(time.monotonic() - began)
-
     async def _in_helper(self, decision: Decision, context: Context) -> ParsedBody:
+        self._note_work_so_far(decision.request)
         try:
             return await self.offload.in_helper(decision.body, context)
         finally:
             decision.body.check_kept()
+
+    def _note_work_so_far(self, request: Request) -> None:
+        """It may count some waiting as work, which only makes one round of the loop shorter."""
+        self.admission.pacer.note_request(time.monotonic() - request.record.started_at)
 
     async def _stand_in(
         self, decision: Decision, name: str, alias: str = ""

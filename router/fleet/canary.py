@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable
 
@@ -38,7 +39,8 @@ class Canary:
             due = self._undecided()
             if time.monotonic() >= recheck_at:
                 due = [route for route in self._routes if server.verdicts.get(route) != "isolated"]
-                recheck_at = time.monotonic() + _RECHECK_S
+                # Servers that were found together would otherwise be checked together for ever.
+                recheck_at = time.monotonic() + _RECHECK_S * random.uniform(0.5, 1.5)
             await self._round(due, server.life)
             await self._sleep(pause_s if self._undecided() else recheck_at - time.monotonic())
             pause_s = min(2 * pause_s, _LONGEST_RETRY_S)

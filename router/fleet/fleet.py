@@ -9,6 +9,7 @@ from router.fleet.catalog import UNLISTED_MODEL, Catalog
 from router.fleet.model_list import ModelList
 from router.fleet.salt_versions import predates
 from router.fleet.server import Endpoint, Server
+from router.pacing import Pacer
 from router.prompt.encoder import TokenizerSpec
 from router.routing.constraint import Constraint
 from router.routing.engine_stats import EngineStats, set_effective_weights
@@ -37,6 +38,7 @@ class Fleet:
         self._settings = settings
         self._clock = clock
         self.placer = placer
+        self.pacer = Pacer()  # for all work that grows with the fleet or comes in bursts
         self.catalog = Catalog()
         self.models = self.catalog.models
         self.servers: dict[str, Server] = {}
@@ -55,6 +57,7 @@ class Fleet:
         """Ends ejections, and keeps weights in step with measured speeds and gradual starts."""
         while True:
             await asyncio.sleep(_TICK_S)
+            await self.pacer.turn("chores")
             now = self._clock()
             for server in self.servers.values():
                 server.note_time(now)

@@ -20,7 +20,6 @@ from router.fleet.metrics_page import parse_metrics
 from router.fleet.model_list import NO_MODELS, list_of, read_model_list
 from router.fleet.server import Server
 from router.fleet.shortage import shortage_in
-from router.pacing import Pacer
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +46,9 @@ class Monitor:
         server: Server,
         fleet: Fleet,
         http: aiohttp.ClientSession,
-        pacers: tuple[Pacer, Pacer],
         settings: HealthSettings,
     ) -> None:
         self._server, self._fleet, self._http, self._settings = server, fleet, http, settings
-        # Probes wait to start, and not to be read, so a busy router does not time its replicas out.
-        self._starts, self._reads = pacers
         self._check_s = 0.0  # how long the last health check took
         self._described_life = -1
         self._version_is_read = False
@@ -83,7 +79,8 @@ class Monitor:
     async def _watch_health(self) -> None:
         server = self._server
         while self._matters():
-            await self._starts.turn()
+            # It waits before its timeout begins, so a busy router does not time its replicas out.
+            await self._fleet.pacer.turn("probes")
             try:
                 await self._check()
             except ProbeFailed as failure:
@@ -104,7 +101,7 @@ class Monitor:
                 rationed_until = max(rationed_until, now - _EARLY_BURST / _EARLY_PER_S) + gap_s
                 await asyncio.sleep(max(_EARLY_GAP_S, rationed_until - now))
             if server.health == "up" or server.is_usable:
-                await self._starts.turn()
+                await self._fleet.pacer.turn("probes")
                 await self._scrape()
             server.metrics_wanted.clear()
 
@@ -230,7 +227,7 @@ class Monitor:
                 while len(page) < _MAX_PAGE_BYTES and (chunk := await reply.content.readany()):
                     page += chunk
             if len(page) > _SMALL_PAGE_BYTES:
-                await self._reads.turn()
+                await self._fleet.pacer.turn("pages")
             return bytes(page)
         except TimeoutError:
             raise ProbeFailed(f"{path} did not answer in time", is_conclusive=False) from None

@@ -7,6 +7,7 @@ replica that works.
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
 
 from router.config.settings import Settings
 from router.decision.retries import Retries
@@ -39,20 +40,30 @@ class Watchdog:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_S)
-            now = time.monotonic()
-            quiet = []
-            for attempt in self._attempts:
-                if attempt.has_moved(now):
-                    attempt.server.note_progress(now)
-                elif now - attempt.active_at > _SWEEP_S:
-                    quiet.append(attempt)
-            for number, attempt in enumerate(quiet, 1):
-                if attempt in self._attempts and not attempt.aborted and not attempt.has_moved(now):
-                    self._judge(attempt, now)
-                if attempt.aborted or number % _ATTEMPTS_PER_TURN == 0:
-                    await asyncio.sleep(0)
+            quiet: list[Attempt] = []
+            # All progress is noted first, since one attempt's speaks for the others on its server.
+            async for attempts, now in self._in_turns(list(self._attempts)):
+                for attempt in attempts:
+                    if attempt.has_moved(now):
+                        attempt.server.note_progress(now)
+                    elif now - attempt.active_at > _SWEEP_S:
+                        quiet.append(attempt)
+            async for attempts, now in self._in_turns(quiet):
+                for attempt in attempts:
+                    is_open = attempt in self._attempts and not attempt.aborted
+                    if is_open and not attempt.has_moved(now):
+                        self._judge(attempt, now)
+                        if attempt.aborted:
+                            await asyncio.sleep(0)
             self._working.clear()
-            self._connections.close_idle(now)
+            self._connections.close_idle(time.monotonic())
+
+    async def _in_turns(
+        self, attempts: list[Attempt]
+    ) -> AsyncIterator[tuple[list[Attempt], float]]:
+        for start in range(0, len(attempts), _ATTEMPTS_PER_TURN):
+            await self._fleet.pacer.turn("chores")
+            yield attempts[start : start + _ATTEMPTS_PER_TURN], time.monotonic()
 
     def _judge(self, attempt: Attempt, now: float) -> None:
         http, timeouts = attempt.reply.http, self._timeouts

@@ -23,7 +23,7 @@ _BATCH_EACH = 4  # a lane with this many jobs for each replica is a batch, as is
 _CALM_AFTER_S = 1.0
 _MORE_REQUESTS, _MORE_IF_SHARED = 8, 2
 # A longer pass would hold up the streams.
-_ANSWERS_PER_PASS, _REPLICAS_PER_PASS, _LANES_WITHOUT_ROOM = 16, 2000, 64
+_ANSWERS_PER_PASS, _REPLICAS_PER_PASS, _LANES_WITHOUT_ROOM = 16, 1000, 64
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Dispatcher:
     def wait(self, job: Job, now: float) -> None:
         """Queues the job. Its `deliver` is called once, from here or from a later `release`."""
         candidates, limits = self.candidates(job.constraint), self._limits
-        held = self.placer.occupancy.match(job.prompt.chain, job.prompt.scale).held
+        held = self.placer.match(job.prompt).held
         job.arrived_at, job.work = now, max(1, job.prompt.tokens - max(held.values(), default=0))
         # Short prefills go first, and a long one is overtaken only for a bounded time.
         overtaken_s = _OVERTAKEN_FOR * job.work / candidates[0].prefill_rate if candidates else 0
