@@ -23,6 +23,7 @@ from router.decision.holding import holding_for
 from router.decision.limits import TenantLimits
 from router.decision.offload import Offload
 from router.decision.retries import Retries
+from router.decision.transfers import Transfers
 from router.fleet.canary import Canary
 from router.fleet.dns import follow_dns
 from router.fleet.fleet import Fleet
@@ -30,6 +31,7 @@ from router.fleet.kubernetes import ServiceWatch
 from router.fleet.monitor import Monitor
 from router.fleet.server import Endpoint, Server, endpoint_name
 from router.fleet.tokenizer_loader import TokenizerLoader
+from router.fleet.transfer_canary import TransferCanary
 from router.hints.limits import LimitSharing
 from router.hints.sharing import Sharing
 from router.prompt.encoder import Encoders
@@ -106,10 +108,16 @@ class Router:
             else None
         )
         self.retries = Retries(self.fleet, self.decider.admission, self.metrics, settings.retries)
+        self.transfers = Transfers(self.fleet, settings, self.metrics)
+        self._transfer_canary = TransferCanary(
+            self.fleet, settings, lambda: self.tenants.are_configured
+        )
 
         self._is_draining = False
         self.connections = Connections(settings.timeouts.connect_s)
-        self.forwarder = Forwarder(self.retries, self.connections, self._key.encode())
+        self.forwarder = Forwarder(
+            self.retries, self.transfers, self.connections, self._key.encode()
+        )
         self.proxy = Proxy(
             decider=self.decider,
             forwarder=self.forwarder,
@@ -221,6 +229,8 @@ class Router:
         return await send(request)
 
     def _awaits_canary(self, server: Server) -> bool:
+        if self._transfer_canary.awaits(server):
+            return True
         return self.tenants.are_configured and server.state == "up" and not server.canary_has_run
 
     async def _listen(self, stack: contextlib.AsyncExitStack, runner: Any, port: int) -> int:
@@ -271,8 +281,9 @@ class Router:
             settings, fleet, self.retries, self.forwarder.attempts, self.connections
         )
         self._spawn(self.tokenizers.run(http))
+        self._spawn(self._transfer_canary.run(http))
         optional = self.holding, self.sharing, self.limit_sharing, self.tenants, self.usage_log
-        for part in (fleet, watchdog, *optional, *self.watches):
+        for part in (fleet, watchdog, self.transfers, *optional, *self.watches):
             if part:
                 self._spawn(part.run())
 

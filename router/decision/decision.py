@@ -21,7 +21,7 @@ class Decision:
     `settle` on every ending. Nothing else releases a lease, a body or a place in a limit."""
 
     __slots__ = ("_limits", "body", "caller", "failures", "followed", "job", "lease", "leases",
-                 "on_unknown_name", "parsed", "request", "server", "tried")  # fmt: skip
+                 "may_transfer", "on_accepted", "on_unknown_name", "parsed", "request", "server", "tried")  # fmt: skip
 
     # Set by the phases, in this order.
     parsed: ParsedBody
@@ -41,6 +41,8 @@ class Decision:
         self.failures: list[tuple[Server, str]] = []  # not yet known to be the servers' fault
         # Set if the replicas do not list the model, and called if they do not serve it either.
         self.on_unknown_name: Callable[[], None] | None = None
+        self.may_transfer = True  # until a transfer of its KV has failed
+        self.on_accepted: Callable[[], None] | None = None  # to blame that on its source
 
     def take(self, lease: Lease, server: Server) -> None:
         """Makes this the place for the next attempt."""
@@ -55,13 +57,26 @@ class Decision:
         record.predicted = lease.cached
         record.attempts += 1
 
-    def body_parts(self) -> list[bytes]:
+    def body_parts(self, transfer_params: bytes = b"") -> list[bytes]:
         """A new response gets an id that names its replica, so the body differs by attempt."""
-        chunks = self.body.for_sending()
-        if not self.parsed.needs_id:
+        chunks, parsed = self.body.for_sending(), self.parsed
+        if not (parsed.needs_id or parsed.legs):
             return chunks
-        minted = response_ids.mint(self.caller.secret, self.lease.replica.name, self.caller.owner)
-        return [*chunks, b'"request_id":"%b"}' % minted.encode()]
+        members = [parsed.legs.answer] if parsed.legs else []
+        if parsed.needs_id:
+            caller = self.caller
+            minted = response_ids.mint(caller.secret, self.lease.replica.name, caller.owner)
+            members.append(b'"request_id":"%b"' % minted.encode())
+        if transfer_params:
+            members.append(b'"kv_transfer_params":' + transfer_params)
+        return [*chunks, b",".join(members) + b"}"]
+
+    def prefill_parts(self, transfer_params: bytes) -> list[bytes]:
+        """The body does not count as sent, since the request still needs it."""
+        assert self.parsed.legs
+        self.body.check_kept()
+        ending = b'%b,"kv_transfer_params":%b}' % (self.parsed.legs.prefill, transfer_params)
+        return [*self.body.chunks, ending]
 
     def attempt_failed(self) -> None:
         """The replica did not take the request, so it has not cached the prompt either."""

@@ -42,6 +42,8 @@ class Retries:
         """A replica has taken the request, so those that failed it cannot blame the request."""
         if decision.failures:
             self._blame(decision)
+        if decision.on_accepted:
+            decision.on_accepted()
         if decision.on_unknown_name and not decision.server.hides_models:
             self._fleet.note_adapter_loaded(decision.server)
 

@@ -2,10 +2,11 @@
 shows. A change costs time for the lists that it touches, and none for the others."""
 
 from collections import Counter
+from dataclasses import replace
 
 from router.fleet.model_list import Card, Meaning, ModelList
 from router.prompt.encoder import TokenizerSpec
-from router.prompt.fingerprint import Model
+from router.prompt.fingerprint import Model, TransfersBy
 
 UNLISTED_MODEL = "unlisted"  # stands for any name that no server lists
 
@@ -16,6 +17,7 @@ class Catalog:
         self.models: dict[str, Model] = {}
         self.tokenizers: dict[str, TokenizerSpec] = {}  # by base model
         self.context_lengths: list[int] = []  # all that occur, in rising order
+        self._transfers_by: TransfersBy = "client"
         self._servers: Counter[ModelList] = Counter()  # how many have each list
         self._lists: dict[str, set[ModelList]] = {}  # by name
         self._meanings: dict[str, dict[Meaning, int]] = {}  # by name, with the lists that give each
@@ -47,10 +49,16 @@ class Catalog:
             if name in self._meanings:
                 self._resolve(name)
 
+    def set_transfers_by(self, who: TransfersBy) -> None:
+        self._transfers_by = who
+        self.models.update({name: replace(m, transfers_by=who) for name, m in self.models.items()})
+
     def set_hidden(self, is_hidden: bool) -> None:
         """While some server hides its list, any name may be one of its models."""
         if is_hidden:
-            self.models[UNLISTED_MODEL] = Model(UNLISTED_MODEL, UNLISTED_MODEL)
+            self.models[UNLISTED_MODEL] = Model(
+                UNLISTED_MODEL, UNLISTED_MODEL, None, self._transfers_by
+            )
         elif UNLISTED_MODEL not in self._lists:
             self.models.pop(UNLISTED_MODEL, None)
 
@@ -97,4 +105,4 @@ class Catalog:
         first, base, _ = min(meanings)
         if first == base and len({meaning.root for meaning in meanings}) > 1:
             first = base = name  # it names different models on different servers
-        self.models[name] = Model(first, base, self.tokenizers.get(base))
+        self.models[name] = Model(first, base, self.tokenizers.get(base), self._transfers_by)

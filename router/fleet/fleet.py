@@ -9,6 +9,7 @@ from router.fleet.catalog import UNLISTED_MODEL, Catalog
 from router.fleet.model_list import ModelList
 from router.fleet.salt_versions import predates
 from router.fleet.server import Endpoint, Server
+from router.fleet.sources import Sources
 from router.pacing import Pacer
 from router.prompt.encoder import TokenizerSpec
 from router.routing.constraint import Constraint
@@ -21,6 +22,7 @@ __all__ = ["UNLISTED_MODEL", "Fleet"]
 log = logging.getLogger(__name__)
 
 _MISSED_FOR_S = 600  # how long a model whose servers have left is 503, not 404
+_READ_AFTER_LEAVING_S = 600  # at most; a server is forgotten as soon as it stops answering
 _TICK_S = 0.25
 _MOST_SELECTIONS = 1024  # a gateway may name another subset with each request
 
@@ -44,6 +46,12 @@ class Fleet:
         self.servers: dict[str, Server] = {}
         self.server_of: dict[Replica, Server] = {}
         self.on_join: Callable[[Server], None] = lambda server: None
+        self.sources = Sources(settings.kv_transfer)
+        self.has_prefillers = False
+        self.transfers_began = asyncio.Event()  # for good, once there are roles or pulls
+        # Replicas that get no more requests, and whose prefixes can still be pulled.
+        self.leaving: dict[Replica, Server] = {}
+        self._left_at: dict[Server, float] = {}
         self._found: dict[str, list[Endpoint]] = {}
         self._listed: dict[Server, ModelList] = {}  # as the catalog has them
         self._departed: dict[str, float] = {}
@@ -52,6 +60,12 @@ class Fleet:
         # Both hold until a list of models changes.
         self._selections: dict[Hashable, _Selection] = {}
         self._selection_of: dict[Constraint, _Selection] = {}
+        if settings.kv_transfer.pulls:
+            self._begin_transfers()
+
+    @property
+    def has_transfers(self) -> bool:
+        return self.transfers_began.is_set()
 
     async def run(self) -> None:
         """Ends ejections, and keeps weights in step with measured speeds and gradual starts."""
@@ -62,11 +76,19 @@ class Fleet:
             for server in self.servers.values():
                 server.note_time(now)
             self._reweigh()
+            if self._left_at:
+                self._follow_leavers(now)
 
     def set_endpoints(self, source: str, endpoints: Iterable[Endpoint]) -> None:
         """Replaces what one source of discovery has found."""
         self._found[source] = list(endpoints)
-        wanted = {e.name: e for found in self._found.values() for e in found}
+        every = [endpoint for found in self._found.values() for endpoint in found]
+        # A pod may be in a Service for prefillers and in one for all, which answer in any order.
+        prefillers = {e.name: e for e in every if e.role == "prefill"}
+        wanted = {e.name: e for e in every} | prefillers
+        self.has_prefillers = bool(prefillers)
+        if not self.has_transfers and any(e.role != "both" for e in every):
+            self._begin_transfers()
         changed = [s for name, s in self.servers.items() if wanted.get(name) != s.endpoint]
         gone = [
             s
@@ -74,6 +96,8 @@ class Fleet:
             if not (s.name in wanted and wanted[s.name].is_same_server(s.endpoint))
         ]
         for server in gone:
+            if self._settings.kv_transfer.pulls and server.is_live:
+                self._left_at[server] = self._clock()
             server.note_left()
             del self.servers[server.name]
             self._unlist(server)
@@ -86,7 +110,10 @@ class Fleet:
                 self.on_join(self.servers[name])
             elif self.servers[name].endpoint != endpoint:
                 self.servers[name].note_endpoint(endpoint)
-        if gone:
+        if self._left_at:  # one that is back has become another server
+            urls = {endpoint.url for endpoint in every}
+            self._left_at = {s: at for s, at in self._left_at.items() if s.endpoint.url not in urls}
+        if gone or self.leaving:
             self._update_members()
 
     def set_tokenizer(self, base: str, spec: TokenizerSpec) -> None:
@@ -192,6 +219,25 @@ class Fleet:
         server.eject(cause, self._clock())
         return True
 
+    def _begin_transfers(self) -> None:
+        self.transfers_began.set()
+        allowed = self._settings.kv_transfer.allow_client_params
+        self.catalog.set_transfers_by("either" if allowed else "router")
+
+    def _follow_leavers(self, now: float) -> None:
+        pulse, count = self.sources.pulse, len(self._left_at)
+        for server, left_at in list(self._left_at.items()):
+            pulse.ask_if_quiet(server, now)
+            is_silent = now - max(left_at, pulse.heard_at(server)) > 2 * self.sources.silence_s
+            if (
+                is_silent
+                or pulse.refused_at(server) > left_at
+                or now > left_at + _READ_AFTER_LEAVING_S
+            ):
+                del self._left_at[server]
+        if len(self._left_at) < count:
+            self._update_members()
+
     def _unlist(self, server: Server) -> None:
         if models := self._listed.pop(server, None):
             now = self._clock()
@@ -202,7 +248,8 @@ class Fleet:
     def _update_members(self) -> None:
         listed = [server for server in self.servers.values() if server in self._listed]
         self.server_of = {replica: server for server in listed for replica in server.replicas}
-        self.placer.set_members(list(self.server_of))
+        self.leaving = {replica: server for server in self._left_at for replica in server.replicas}
+        self.placer.set_members(list(self.server_of), list(self.leaving))
         self.catalog.set_hidden(any(server.hides_models for server in listed))
         self._forget_selections()
 
@@ -211,11 +258,12 @@ class Fleet:
         self._selection_of.clear()
 
     def _reweigh(self) -> None:
-        by_model: dict[str, list[EngineStats]] = {}
+        alike: dict[tuple[str, bool], list[EngineStats]] = {}
         for server in self.servers.values():
             if server.state == "up":
-                by_model.setdefault(server.models.base, []).extend(server.engines.values())
-        for engines in by_model.values():
+                key = server.models.base, server.endpoint.role == "prefill"
+                alike.setdefault(key, []).extend(server.engines.values())
+        for engines in alike.values():
             set_effective_weights(engines, self._clock(), self._settings.routing.slow_start_s)
 
     def _loading_base(self, name: str) -> str | None:
@@ -237,7 +285,7 @@ class Fleet:
     def _meeting(
         self, constraint: Constraint, select: Callable[[list[Server], str], list[Server]]
     ) -> list[Replica]:
-        model, route, rank, holder, context_tokens, salted_since, subset = constraint
+        model, route, rank, holder, context_tokens, salted_since, subset, prefills = constraint
         if route in self._settings.canary.trust_routes:
             route, salted_since = "", ()
         servers = [
@@ -249,6 +297,8 @@ class Fleet:
         ]
         if subset is not None:
             servers = [server for server in servers if (server.url.host, server.url.port) in subset]
+        if prefills:
+            servers = [s for s in servers if s.endpoint.role == "prefill" and s.state == "up"]
 
         def is_meant(replica: Replica) -> bool:
             return rank in (None, replica.rank or 0) and holder in ("", replica.name)
@@ -260,12 +310,18 @@ class Fleet:
 
     @staticmethod
     def _best(servers: list[Server], route: str) -> list[Server]:
-        """A server that is ejected, or in doubt, is better than none."""
+        """A prefiller, or a server that is ejected or in doubt, is better than none."""
         able = [
             s for s in servers if s.is_usable and (not route or s.verdicts.get(route) == "isolated")
         ]
         live = [server for server in able if server.is_live]
-        return [server for server in live if not server.ejected] or live or able
+        sound = [server for server in live if not server.ejected]
+        return (
+            [server for server in sound if server.endpoint.role != "prefill"]
+            or sound
+            or live
+            or able
+        )
 
     @staticmethod
     def _awaited(servers: list[Server], route: str) -> list[Server]:

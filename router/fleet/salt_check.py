@@ -59,12 +59,14 @@ _LEAKS = Finding("leaks", "it, or a KV store behind it, gives cache hits across 
 
 
 class SaltCheck:
-    def __init__(self, server: Server, http: aiohttp.ClientSession) -> None:
-        self._server, self._http = server, http
+    def __init__(
+        self, server: Server, http: aiohttp.ClientSession, last_rank: bool = False
+    ) -> None:
+        self._server, self._http, self._replica = server, http, -1 if last_rank else 0
 
     async def by_replies(self, route: str) -> Finding | Planted:
         """Gives the planted prompt if replies cannot tell, for `by_counters` to go on with."""
-        status, refusal = await self._send(route, "a", [1])
+        status, refusal = await self.send(route, "a", [1])
         if status in (404, 405, 501):
             return Finding("absent")
         engines = self._server.page.engines.values()
@@ -73,11 +75,11 @@ class SaltCheck:
         if gap and (gap is not CHUNKED_EMBEDDINGS or await self._may_chunk(route)):
             return Finding("ignores_salt", str(gap))
         salt = secrets.token_hex(16)
-        planted = await self._plant(route, salt)
-        again = planted and await self._usage(planted, salt)
+        planted = await self.plant(route, salt)
+        again = planted and await self.usage(planted, salt)
         if planted and again and again.cached:
             await self._let_store_save()
-            guess = await self._usage(planted, secrets.token_hex(16))
+            guess = await self.usage(planted, secrets.token_hex(16))
             return _LEAKS if guess and guess.cached else _ISOLATED
         if status == 200 and is_caching:
             return Finding("ignores_salt", "it ignores cache_salt")
@@ -117,13 +119,13 @@ class SaltCheck:
             "--enable-prompt-tokens-details"
         )
 
-    async def _plant(self, route: str, salt: str) -> Planted | None:
+    async def plant(self, route: str, salt: str) -> Planted | None:
         """The prompt spans several blocks and two of a store's chunks, or as much as fits."""
         engines = self._server.page.engines.values()
         words = max([STORE_PROBE_WORDS, *(_BLOCKS * (e.block_tokens or 0) for e in engines)])
         while words >= _FEWEST_WORDS:
             text = " ".join(random.choices(_WORDS, k=words))
-            status, reply = await self._send(route, text, salt)
+            status, reply = await self.send(route, text, salt)
             if status == 200:
                 usage = read_usage(reply)
                 return Planted(route, text, usage.prompt if usage else words)
@@ -134,7 +136,7 @@ class SaltCheck:
         """Only an embedder that cuts its input into chunks takes more than its context."""
         context = self._server.models.context_tokens
         too_long = [1] * (context + 1)
-        return not context or (await self._send(route, too_long, secrets.token_hex(16)))[0] != 400
+        return not context or (await self.send(route, too_long, secrets.token_hex(16)))[0] != 400
 
     async def _let_store_save(self) -> None:
         if self._server.is_scraped and (await self._counters())[_STORE_QUERIES]:
@@ -144,7 +146,7 @@ class SaltCheck:
         self, planted: Planted, before: Counter[bytes]
     ) -> tuple[Counter[bytes], Counter[bytes]]:
         """The counters after a guess, and how far they rose. They can trail its reply."""
-        await self._usage(planted, secrets.token_hex(16))
+        await self.usage(planted, secrets.token_hex(16))
         after = await self._counters()
         if _arrived(after - before) < planted.tokens:
             await asyncio.sleep(_COUNTER_LAG_S)
@@ -153,8 +155,8 @@ class SaltCheck:
             raise Undecided("its metrics could not be read")
         return after, after - before
 
-    async def _usage(self, planted: Planted, salt: str) -> Usage | None:
-        status, reply = await self._send(planted.route, planted.text, salt)
+    async def usage(self, planted: Planted, salt: str, **fields: Any) -> Usage | None:
+        status, reply = await self.send(planted.route, planted.text, salt, **fields)
         if status != 200:
             raise Undecided(f"it answers {status} to a prompt that it took before")
         return read_usage(reply)
@@ -172,12 +174,15 @@ class SaltCheck:
             counters[name] += int(float(value))
         return counters
 
-    async def _send(self, route: str, text: Any, salt: Any) -> tuple[int, bytes]:
-        server = self._server
-        body = {"model": server.models.base or None, **PROBES[route](text), "cache_salt": salt}
-        rank = server.replicas[0].rank
+    async def post(self, route: str, body: dict[str, Any]) -> tuple[int, bytes]:
+        body = {"model": self._server.models.base or None, **body}
+        rank = self._server.replicas[self._replica].rank
         headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}
-        status, content = await self._fetch("POST", route, _TIMEOUT_S, json=body, headers=headers)
+        return await self._fetch("POST", route, _TIMEOUT_S, json=body, headers=headers)
+
+    async def send(self, route: str, text: Any, salt: Any, **fields: Any) -> tuple[int, bytes]:
+        body = {**PROBES[route](text), "cache_salt": salt, **fields}
+        status, content = await self.post(route, body)
         if status in (401, 403):
             raise Undecided("it refuses the router's key; set WARMROUTE_UPSTREAM_API_KEY")
         if status not in (200, 400, 404, 405, 422, 501):

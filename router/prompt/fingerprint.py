@@ -36,6 +36,7 @@ from router.prompt.inputs import (
 
 Reader = Callable[[Body, Tick], list[Input]]
 Fallback = Literal["no_tokenizer", "no_template", "template_failed", "unreadable", "too_slow"]
+TransfersBy = Literal["client", "router", "either"]
 
 BYTES_SCHEME = f"bytes/{STRIDE}"
 PLAIN_OPENING_TOKENS = 1024  # stands for "the first user message" in a prompt with no messages
@@ -49,7 +50,7 @@ class Model:
     base: str  # the name itself, unless this is a LoRA adapter
     tokenizer: TokenizerSpec | None = None
     # Who may set `kv_transfer_params`. Only the client does on a fleet with no roles and no pulls.
-    transfers_by: Literal["client", "router", "either"] = "client"
+    transfers_by: TransfersBy = "client"
 
     @property
     def scheme(self) -> str:

@@ -11,7 +11,7 @@ from router.proxy.connections import Connections
 from router.proxy.headers import reply_headers
 from router.proxy.reply import Reply
 from router.proxy.wire.splice import Splice
-from router.proxy.wire.upstream import BROKEN, Connection, ReplyHead
+from router.proxy.wire.upstream import BROKEN, Connection, ReplyHead, Shortcut
 
 HELD_REPLY_BYTES = 1 << 20  # a plain reply up to this size is read whole, so a cut one is retried
 
@@ -21,9 +21,11 @@ _CROSSING_S = 0.25  # a close that crossed our request on the wire arrives withi
 
 
 class Attempt:
-    __slots__ = ("_connection", "_connections", "_reads", "_reads_noticed", "_splice", "aborted",
-                 "active_at", "decision", "first", "head", "is_answering", "is_stream", "payload",
-                 "reply", "server")  # fmt: skip
+    __slots__ = ("_connection", "_connections", "_pass_on", "_reads", "_reads_noticed", "_splice",
+                 "aborted", "active_at", "decision", "first", "head", "is_answering", "is_stream",
+                 "lease", "payload", "reply", "server")  # fmt: skip
+
+    has_fallback = False  # giving it up leads to another attempt, whatever the fleet is like
 
     head: ReplyHead
     payload: Connection
@@ -32,9 +34,10 @@ class Attempt:
 
     def __init__(self, reply: Reply, decision: Decision, connections: Connections) -> None:
         self.reply, self.decision, self.server = reply, decision, decision.server
-        self._connections = connections
+        self.lease, self._connections = decision.lease, connections
         self._connection: Connection | None = None
         self._splice: Splice | None = None
+        self._pass_on: Shortcut | None = None
         self._reads = self._reads_noticed = 0
         self.active_at = time.monotonic()
         self.is_answering = False  # a token of its stream has come
@@ -98,14 +101,15 @@ class Attempt:
         if may_splice:
             salt = self.decision.parsed.salt
             self._splice = Splice(self.reply.http, salt, metering.withheld, metering.recent)
+            self._pass_on = self._splice.pass_on
 
     async def read(self) -> bytes:
         """The next bytes that are not spliced, or none at the end. `aborted` tells of a cut."""
         try:
             data = self.payload.read_nowait()
             if not data:
-                if self._splice and self._connection is not None:
-                    self._connection.offer_reads_to(self._splice.pass_on)
+                if self._pass_on and self._connection is not None:
+                    self._connection.offer_reads_to(self._pass_on)
                 data = await self.payload.readany()
         except BROKEN:
             self.abort("reset")
@@ -171,15 +175,15 @@ class Attempt:
                 self.abort("reset")
                 break
 
-    def _request(self, header_lines: list[bytes]) -> list[bytes]:
+    def _request(self, header_lines: list[bytes], body: list[bytes] | None = None) -> list[bytes]:
         decision, server = self.decision, self.server
-        request, body = decision.request, decision.body_parts()
+        request, body = decision.request, body or decision.body_parts()
         target = server.base_path + self.reply.http.rel_url.raw_path_qs
         head = (
             f"{request.route.method} {target} HTTP/1.1\r\nHost: {server.authority}\r\n"
             f"X-Request-Id: {request.record.request_id}\r\n"
         )
-        if (rank := decision.lease.replica.rank) is not None:
+        if (rank := self.lease.replica.rank) is not None:
             head += f"{RANK_HEADER}: {rank}\r\n"
         if request.route.method == "POST":
             kind = decision.parsed.content_type or "application/json"

@@ -1,14 +1,19 @@
 """Carries out a decision: makes attempts until one is answered, and has that answer relayed."""
 
+import contextlib
+from collections.abc import Iterator
+
 from aiohttp import web
 
 from router.api.errors import ApiError
 from router.decision.decision import Decision
 from router.decision.retries import Cause, Retries
+from router.decision.transfers import Transfer, Transfers
 from router.proxy.attempt import Attempt
 from router.proxy.connections import Connections
 from router.proxy.relay import relay
 from router.proxy.reply import Reply
+from router.proxy.transfer_attempts import Prefill, Receive
 
 _FAILURES: dict[Cause, tuple[int, str, str]] = {
     "refused": (503, "no_replica", "No replica of the model accepts connections."),
@@ -22,7 +27,10 @@ _FAILURES: dict[Cause, tuple[int, str, str]] = {
 
 
 class Forwarder:
-    def __init__(self, retries: Retries, connections: Connections, router_key: bytes) -> None:
+    def __init__(
+        self, retries: Retries, transfers: Transfers, connections: Connections, router_key: bytes
+    ) -> None:
+        self._transfers = transfers
         self._retries, self._connections, self._router_key = retries, connections, router_key
         self.attempts: set[Attempt] = set()
 
@@ -33,6 +41,12 @@ class Forwarder:
         self._connections.check_files(len(self.attempts))
         retries.budget.earn(len(self.attempts))
         while True:
+            if decision.parsed.legs and (transfer := self._transfers.plan(decision)):
+                try:
+                    if (answered := await self._carry(reply, transfer, header_lines)) is not None:
+                        return answered
+                finally:
+                    self._transfers.close(transfer)
             attempt = Attempt(reply, decision, self._connections)
             self.attempts.add(attempt)
             try:
@@ -55,3 +69,40 @@ class Forwarder:
             finally:
                 self.attempts.discard(attempt)
                 attempt.close()
+
+    async def _carry(
+        self, reply: Reply, transfer: Transfer, header_lines: list[bytes]
+    ) -> web.StreamResponse | None:
+        """None if the transfer has been given up, and the request is to be sent without it."""
+        transfers, decision = self._transfers, transfer.decision
+        if transfer.prefill:
+            with self._making(Prefill(reply, transfer, self._connections)) as attempt:
+                if not transfers.prefilled(transfer, *await _start(attempt, header_lines)):
+                    return None
+        with self._making(Receive(reply, transfer, self._connections, transfers)) as attempt:
+            cause, status, _ = await _start(attempt, header_lines)
+            if not 0 < status < 300:
+                transfers.receiver_failed(transfer, cause, status)
+                return None
+            transfers.arrived(transfer)
+            self._retries.accepted(decision)
+            decision.answer_began()
+            response = await relay(attempt, self._router_key)
+            self._retries.ended(decision, attempt.aborted, reply.record.status)
+            return response
+
+    @contextlib.contextmanager
+    def _making(self, attempt: Attempt) -> Iterator[Attempt]:
+        self.attempts.add(attempt)
+        try:
+            yield attempt
+        finally:
+            self.attempts.discard(attempt)
+            attempt.close()
+
+
+async def _start(attempt: Attempt, header_lines: list[bytes]) -> tuple[Cause | None, int, bytes]:
+    cause = await attempt.start(header_lines)
+    if cause == "shutdown":
+        raise ApiError(*_FAILURES[cause])
+    return (cause, 0, b"") if cause else (None, attempt.status, attempt.first)

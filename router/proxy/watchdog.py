@@ -75,7 +75,7 @@ class Watchdog:
         elif waited > (timeouts.silence_s if attempt.is_answering else timeouts.first_byte_s):
             attempt.abort("timeout")
         elif self._is_stuck(attempt, min(waited, now - attempt.server.progress_at), now) and (
-            attempt.is_relayed or self._retries.can_move(attempt.decision)
+            attempt.is_relayed or attempt.has_fallback or self._retries.can_move(attempt.decision)
         ):
             attempt.abort("frozen")
 
@@ -89,7 +89,7 @@ class Watchdog:
             needed_s = _GRACE_S if is_untouched else self._stalled_after_s
         elif server.is_scraped and decision.request.route.read:
             # Its counters can be read, and would move if its engine did anything at all.
-            replica = decision.lease.replica
+            replica = attempt.lease.replica
             needed_s = self._stalled_after_s + replica.prefill / replica.prefill_rate
         elif server.health == "down":
             needed_s = self._stalled_after_s if attempt.is_answering else float("inf")

@@ -18,6 +18,7 @@ class Constraint(NamedTuple):
     context_tokens: int = 0  # the least context length that will do; one that some server has
     salted_since: tuple[int, ...] = ()  # the oldest vLLM that keeps such a request's salt
     subset: Subset | None = None  # the only servers that a gateway may send it to
+    prefills: bool = False  # it is a prefill leg; any other request is for a decoder, if one is up
 
 
 # Gives the replicas that meet a constraint now. The caller must not change the list.
