@@ -12,7 +12,7 @@ Lane = Literal["requests", "queue", "probes", "pages", "canary", "chores"]
 
 # The loop runs its ready callbacks twice between two looks at the sockets. Each time is a round.
 _ROUND_S = 0.002
-_UNPACED_S = 0.005  # of requests' work, after which further requests wait for their turns
+_UNPACED_S = 0.006  # of requests' work, after which further requests wait for their turns
 _MOST_PER_ROUND = 8
 _YOUNG_EVERY_S = 0.05
 _FULL_EVERY_S = 600.0
@@ -39,7 +39,7 @@ class Pacer:
     def note_request(self, seconds: float) -> None:
         """Work is added up across rounds until it matters, which spares most rounds a callback."""
         self._spent_s += seconds
-        if self._spent_s > _UNPACED_S / 2:
+        if self._spent_s > _UNPACED_S / 4:
             self.is_busy |= self._spent_s > _UNPACED_S
             self._plan_round()
 

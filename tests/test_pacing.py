@@ -46,7 +46,7 @@ async def test_requests_wait_only_after_much_work_and_only_for_a_round():
     pacer = Pacer()
     pacer.note_request(0.001)
     assert not pacer.is_busy
-    pacer.note_request(0.005)
+    pacer.note_request(0.006)
     assert pacer.is_busy
     await asyncio.sleep(0)
     assert not pacer.is_busy

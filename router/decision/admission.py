@@ -64,7 +64,7 @@ class Admission:
         decision.take(lease, self._fleet.server_of[lease.replica])
 
     def release_soon(self) -> None:
-        if self.dispatcher.queue and not self._is_soon:
+        if self.dispatcher.queue.jobs and not self._is_soon:
             if self._wake_up:
                 self._wake_up.cancel()
             self._is_soon = True

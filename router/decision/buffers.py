@@ -3,7 +3,7 @@
 When the total is reached, the room comes from the tenant who holds most of it.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 
 from router.api.errors import ApiError
@@ -20,7 +20,7 @@ class BodyBuffers:
     def __init__(self, limits: LimitSettings) -> None:
         self.limits = limits
         self.bytes = 0
-        self._bytes_of: Counter[str] = Counter()  # by tenant
+        self._bytes_of: defaultdict[str, int] = defaultdict(int)  # by tenant
         self._held: dict[BodyBuffer, None] = {}  # oldest first
 
     def reserve(self, buffer: "BodyBuffer", size: int) -> None:
@@ -71,11 +71,13 @@ class BodyBuffer:
 
     def add(self, chunk: bytes) -> None:
         if chunk:
-            self.check_kept()
-            self.check_size(self.size + len(chunk))
+            size = self.size + len(chunk)
+            if self.is_dropped or size > self._buffers.limits.body_bytes:
+                self.check_kept()
+                self.check_size(size)
             self._buffers.reserve(self, len(chunk))
             self.chunks.append(chunk)
-            self.size += len(chunk)
+            self.size = size
 
     def for_sending(self) -> list[bytes]:
         self.check_kept()

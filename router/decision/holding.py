@@ -1,6 +1,7 @@
 """Runs the hold for live requests: reads what a client says of itself, and makes turns wait."""
 
 import asyncio
+import contextlib
 import math
 import secrets
 import time
@@ -40,10 +41,10 @@ class Holding:
         hint = digest(header) if header else parsed.cache_key
         # The salt ties a hint to its caller, and keeps it from being guessed from what peers get.
         session = hint and digest(decision.caller.tenant, parsed.salt.decode(), str(hint))
-        turn = self.hold.arrive(
+        turn = self.hold.follow(
             decision.job, time.monotonic(), 0 if self._is_draining else longest_s, session
         )
-        decision.followed = (self.hold, turn) if turn else None
+        decision.followed = self.hold, turn
         return turn
 
     async def wait(self, decision: Decision, turn: Turn) -> float:
@@ -102,10 +103,9 @@ def holding_for(settings: Settings, fleet: Fleet) -> Holding | None:
 
 def client_timeout_s(headers: Mapping[str, str]) -> float | None:
     """The shortest limit that the client states. The SDKs also send words such as NOT_GIVEN."""
-    limits = []
+    shortest = math.inf
     for text in filter(None, map(headers.get, TIMEOUT_HEADERS)):
-        try:
-            limits.append(float(text))
-        except ValueError:
-            continue
-    return min((limit for limit in limits if 0 < limit < math.inf), default=None)
+        with contextlib.suppress(ValueError):
+            if 0 < float(text) < shortest:
+                shortest = float(text)
+    return shortest if shortest < math.inf else None

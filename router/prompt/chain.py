@@ -1,6 +1,8 @@
 """The fingerprint format. Changing any value made here empties every fleet's affinity."""
 
 import struct
+import sys
+from array import array
 from collections.abc import Sequence
 
 import msgspec
@@ -41,7 +43,10 @@ def framed(*fields: str) -> bytes:
 
 
 def pack(token_ids: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(token_ids)}I", *token_ids)
+    packed = array("I", token_ids)
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tobytes()
 
 
 def extend(last: int, data: bytes) -> tuple[bytes, int, bytes]:

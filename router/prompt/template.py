@@ -13,6 +13,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from router.prompt.content_format import wants_parts
@@ -74,7 +75,8 @@ class ChatTemplate:
         template = self._template
         variables = {"documents": None, **template.globals, "tools": chat.tools, **chat.variables}
         variables["messages"] = conversation
-        text = "".join(template.root_render_func(template.new_context(variables, shared=True)))
+        context = Context(self._sandbox, variables, None, template.blocks)
+        text = "".join(template.root_render_func(context))
         return _cut_at_mark(text) if continues else text
 
 

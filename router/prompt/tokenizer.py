@@ -3,7 +3,8 @@
 Text is remembered in blocks of a fixed size, each under a digest of all the text up to its end. Some
 blocks also hold the chain's state at a cut near that end, from where tokenizing can go on. A cut
 costs as much as half a block, so new text is cut only where another request is likely to resume: at
-its last block, where it leaves the text seen before, and at long intervals between.
+the place where it leaves the text seen before, at long intervals after that, and at its last block
+unless the cut before is near.
 
 A tokenizer may treat the start of a text apart, and a token may span any given place. So nothing is
 assumed of a cut. The text after it is tokenized together with a few bytes from before it, its
@@ -14,9 +15,9 @@ show is where a long run of digits or spaces began, so those are never cut.
 """
 
 import re
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 from typing import NamedTuple
 
 import numpy
@@ -38,6 +39,7 @@ _BERT_WORD_END = re.compile(r"\S(?=[\s,.;、。])|[\u4e00-\u9fff]")
 _CUT_SEARCH_BYTES = 192
 _CUT_TRIES = 8  # in a block, for each pattern
 _BLOCKS_BETWEEN_CUTS = 8
+_LEAST_SPARED_BYTES = 2 * BLOCK_BYTES  # by a cut that nobody may ever resume from
 _BLOCKS_SEARCHED = 4  # back from where a cut is wanted
 _FEW_TOKENS = 400
 _MIN_CONTEXT_BYTES = 32
@@ -114,26 +116,26 @@ class ResumingTokenizer:
         """The remembered cuts in the text, and then new ones."""
         view, blocks = memoryview(text), self._blocks
         count = (limit - 1) // BLOCK_BYTES
-        keys: list[int] = []
-        seen = 0  # how many of the first blocks were remembered
-        failed_bytes = 0
-        for block in range(count):
-            key = xxh3_64_intdigest(view[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES], key)
-            keys.append(key)
-            if seen == block and key in blocks:
-                seen += 1
-                blocks.move_to_end(key)
-                if (known := blocks[key]) and known.chain_before <= cut.chain_before + len(cut.run):
-                    yield (cut := known)
+        starts = range(0, count * BLOCK_BYTES, BLOCK_BYTES)
+        keys = [key := xxh3_64_intdigest(view[at : at + BLOCK_BYTES], key) for at in starts]
+        remembered = list(takewhile(blocks.__contains__, keys))
+        deque(map(blocks.move_to_end, remembered), maxlen=0)
+        for known in filter(None, map(blocks.get, remembered)):
+            if known.chain_before <= cut.chain_before + len(cut.run):
+                yield (cut := known)
+        seen, failed_bytes = len(remembered), 0
         every = range(seen + _BLOCKS_BETWEEN_CUTS, count, _BLOCKS_BETWEEN_CUTS)
         for start, end in pairwise((seen, seen, *every, count)):
             blocks.update(dict.fromkeys(keys[start:end]))
             while len(blocks) > REMEMBERED_BLOCKS:
                 blocks.popitem(last=False)
+            if seen < end == count and end * BLOCK_BYTES - cut.offset < _LEAST_SPARED_BYTES:
+                break
             # A cut that fails has wasted its work. Doubling the distance keeps the waste linear.
             if end < count and end * BLOCK_BYTES - cut.offset < 2 * failed_bytes:
                 continue
-            if found := self._find_cut(text, end, cut.offset, tick):
+            is_beyond = (end - 1) * BLOCK_BYTES >= cut.offset
+            if is_beyond and (found := self._find_cut(text, end, cut.offset, tick)):
                 offset, context = found
                 packed = self._after(cut, text, offset, tick)
                 if not self._splits_words or packed.endswith(context[-TOKEN_BYTES:]):

@@ -40,9 +40,8 @@ class Connections:
         idle = self._idle.get(server)
         while idle:
             connection = idle.pop()[0]
-            if connection.is_reusable:
+            if not connection.transport.is_closing():
                 return connection
-            connection.close()
         return None
 
     async def open(self, server: Server) -> Connection:

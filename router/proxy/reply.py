@@ -37,7 +37,7 @@ class Reply:
     def whole(self, status: int, headers: Headers, body: bytes) -> web.StreamResponse:
         self._add_own(headers)
         if status == 200 and not self._options.is_draining():
-            lines = b"".join([b"%b: %b\r\n" % header for header in headers])
+            lines = b"".join(map(b"%b: %b\r\n".__mod__, headers))
             if send_ok(self.http, lines, body):
                 return SENT
         response = web.Response(status=status, headers=_decoded(headers), body=body)

@@ -7,6 +7,7 @@ books, from its own turns and from its peers' reports of theirs.
 
 import heapq
 from collections.abc import Callable, Container
+from functools import lru_cache
 from itertools import count
 
 from router.prompt.chain import Prompt, digest
@@ -26,6 +27,8 @@ _PEER_TURN_S = 900.0  # a peer's turn that seems to last longer has lost its las
 # What a request adds to the evidence: if it has the tip, or is only a longer or shorter relative.
 _CONTINUED, _LONGER, _SHORTER = 3, 1, -3
 _ENOUGH_EVIDENCE, _MOST_EVIDENCE = 6, 9
+
+_tenant_digest = lru_cache(maxsize=4096)(digest)
 
 
 class Bookings:
@@ -61,7 +64,10 @@ class Bookings:
         prompt = job.prompt
         conversation, history_tokens = self._recognise(prompt, session, now)
         conversation.tip, conversation.family = tip_of(prompt), session or prompt.opening
-        conversation.tenant, conversation.model = digest(job.flow.tenant), job.constraint.model
+        conversation.tenant, conversation.model = (
+            _tenant_digest(job.flow.tenant),
+            job.constraint.model,
+        )
         conversation.weight = min(MOST_WEIGHT, max(1 / MOST_WEIGHT, job.flow.weight))
         conversation.priority = job.flow.priority
         conversation.tokens, conversation.landmarks = prompt.tokens, landmarks_of(prompt.chain)

@@ -80,7 +80,7 @@ class Dispatcher:
         candidates = self.candidates(job.constraint)
         if not self._limits.max_requests:
             return self.place(job, candidates, now)
-        if not self.queue:
+        if not self.queue.jobs:
             has_room = partial(self.gate.has_room, need=Need(job.flow), now=now)
             if any(map(has_room, candidates)):
                 return self.place(job, candidates, now, has_room)

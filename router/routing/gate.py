@@ -41,6 +41,8 @@ class Gate:
         self.peer_priorities: dict[Replica, int] = {}
 
     def has_room(self, replica: Replica, need: Need, now: float) -> bool:
+        if not replica.requests:
+            return True
         flow, batch_tokens = need
         depth = _BATCH_DEPTH if batch_tokens and not flow.has_rivals else 1
         most_tokens = depth * max(

@@ -18,8 +18,9 @@ histories are short. A place is given up after a while, so conversations that ne
 import heapq
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import count
+
+import msgspec
 
 from router.prompt.chain import WIDTH
 from router.routing.bookings import Bookings
@@ -50,8 +51,7 @@ _PLACE_KEPT_FOR = 40
 _Rank = tuple[int, int, float]  # lowest first
 
 
-@dataclass(slots=True, eq=False)
-class Turn:
+class Turn(msgspec.Struct, eq=False):
     conversation: Conversation
     number: int
     job: Job
@@ -82,8 +82,10 @@ class Hold:
         Unless the turn `is_held`, the job goes to the dispatcher now. Call `placed` for each lease
         that it gets, and `ended` on every ending.
         """
-        if not self.follows(job):
-            return None
+        return self.follow(job, now, longest_s, session) if self.follows(job) else None
+
+    def follow(self, job: Job, now: float, longest_s: float, session: int) -> Turn:
+        """`arrive`, for a job that it `follows`."""
         bookings, candidates = self.bookings, self._candidates(job.constraint)
         conversation, history_tokens = bookings.begin_turn(job, session, now)
         turn = Turn(conversation, conversation.turns, job, history_tokens)

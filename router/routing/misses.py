@@ -40,7 +40,7 @@ class Misses:
     def __init__(self, replica: Replica, occupancy: Occupancy) -> None:
         self._replica, self._occupancy = replica, occupancy
         # An engine that has shown no hit may just not report them.
-        self._has_hit = False
+        self.has_hit = False
         self._run: list[int] = []  # when each prompt that missed was last used
         self._began = self._replies = 0  # the stamp of the run's first request, and replies since
         self._false_run, self._false_run_at = 0, -math.inf
@@ -55,16 +55,16 @@ class Misses:
                 allowed = min(allowed, max(_LEAST_LOSS, 2 * replica.block_tokens))
             if outcome.predicted - outcome.cached <= allowed:
                 self._note_hit(outcome, now)
-            elif self._has_hit:
+            elif self.has_hit:
                 emptied_before = self._note_miss(outcome, now)
         self._replies += 1
         if self._replies > _REPLIES_PER_RUN:
             self._run.clear()
-        replica.hits_matter = bool(self._run) or not self._has_hit
+        replica.hits_matter = bool(self._run) or not self.has_hit
         return emptied_before
 
     def _note_hit(self, outcome: Outcome, now: float) -> None:
-        self._has_hit = True
+        self.has_hit = True
         if self._run and outcome.last_used < self._began < outcome.stamp:
             if len(self._run) >= self._longest_false_run(now):
                 self._false_run, self._false_run_at = len(self._run), now
@@ -94,7 +94,7 @@ class Misses:
             return None
         self._run.clear()
         self._deep.clear()
-        self._has_hit = False
+        self.has_hit = False
         replica.correct_offload(None)
         return self._began
 

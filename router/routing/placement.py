@@ -118,10 +118,12 @@ class Placer:
     def judge(self, lease: Lease, cached_tokens: int) -> None:
         """Sets what a reply reported against what was predicted."""
         replica, misses = lease.replica, self._misses.get(lease.replica)
+        if not (misses and (cached_tokens or misses.has_hit)):
+            return
         outcome = Outcome(
             lease.cached, cached_tokens, lease.prompt.exact, lease.last_used, lease.stamp
         )
-        if misses and (stamp := misses.observe(outcome, self._now)):
+        if stamp := misses.observe(outcome, self._now):
             kept = self.occupancy.tokens_since(replica, stamp)
             self.occupancy.clear(replica, *kept)
             replica.times_emptied += 1

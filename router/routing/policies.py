@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from operator import attrgetter
 from typing import Literal, NamedTuple, Protocol
 
@@ -27,7 +28,8 @@ _CROWDED, _SPARE_REQUESTS = 1.05, 2
 _CROWDING_COST = 2000  # for each of them
 
 _requests, _weight = attrgetter("requests"), attrgetter("effective_weight")
-_unknown_drift = attrgetter("unknown_drift")
+_unknown_drift, _churn = attrgetter("unknown_drift"), attrgetter("churn")
+_is_full = attrgetter("slots.is_known")
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class LeastLoad:
             (r.prefill + per_token * r.tokens + per_request * r.requests) / r.effective_weight
             for r in candidates
         ]
-        if full := [r for r in candidates if r.slots.is_known]:
+        if full := list(filter(_is_full, candidates)):
             _add_slot_waits(loads, candidates, full)
         elif is_cold and max(map(_requests, candidates)) > _SPARE_REQUESTS:
             _add_crowding(loads, candidates)
@@ -174,13 +176,14 @@ class Warm:
         if not prompt.chain:
             return Choice(self._least_load(prompt, match, candidates).replica, "no_prefix")
         held, popular, offloaded = match
-        depths = [held.get(replica, 0) for replica in candidates]
+        depths = list(map(held.get, candidates, repeat(0)))
         deepest, miss_cost = max(depths), self._tuning.miss_cost
         new_tokens = max(0, prompt.tokens - max(deepest, popular))
         per_request = _price(self._tuning.stall_cost, candidates) * new_tokens
         is_cold = deepest <= popular or deepest == min(depths)
         loads = self._least_load.loads(candidates, per_request, is_cold)
-        self._add_churn(loads, candidates, _MOST_CHURN * (prompt.tokens + new_tokens))
+        if any(map(_churn, candidates)):
+            self._add_churn(loads, candidates, _MOST_CHURN * (prompt.tokens + new_tokens))
         if offloaded:
             _add_loading(loads, candidates, depths, popular, offloaded)
         if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:

@@ -96,7 +96,7 @@ class Lane:
 class FairQueue:
     def __init__(self) -> None:
         self._lanes: dict[Flow, dict[Constraint, Lane]] = {}
-        self._jobs: dict[Job, None] = {}  # oldest first
+        self.jobs: dict[Job, None] = {}  # oldest first
         self._fresh: dict[Job, None] = {}
         self._served: dict[str, float] = {}  # weighted tokens, per tenant
         self._clock = 0.0  # the same measure, for the last tenant served
@@ -106,10 +106,10 @@ class FairQueue:
         self.tokens = 0
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self.jobs)
 
     def oldest(self) -> Job:
-        return next(iter(self._jobs))
+        return next(iter(self.jobs))
 
     def lane_of(self, job: Job) -> Lane:
         return self._lanes[job.flow][job.constraint]
@@ -124,7 +124,7 @@ class FairQueue:
             floor = self._clock - _BURST_TOKENS
             self._served[flow.tenant] = max(self._served.get(flow.tenant, 0), floor)
         insort(lanes[constraint].fresh, job, key=_due_at)
-        self._jobs[job] = self._fresh[job] = None
+        self.jobs[job] = self._fresh[job] = None
         _tally(self._sizes, flow, 1)
         self.tokens += job.work
         job.waiting, job.is_late = True, False
@@ -137,7 +137,7 @@ class FairQueue:
             self._count(lane, -1)
             if not self._lanes[job.flow]:
                 del self._lanes[job.flow]
-        del self._jobs[job]
+        del self.jobs[job]
         self._fresh.pop(job, None)
         _tally(self._sizes, job.flow, -1)
         self.tokens -= job.work

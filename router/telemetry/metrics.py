@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from router.prompt.chain import STRIDE
 from router.telemetry.record import Record
-from router.telemetry.series import PREFIX, Counter, Histogram, Labels, in_parts
+from router.telemetry.series import PREFIX, Columns, Counter, Histogram, Labels, Table, in_parts
 from router.telemetry.writer import DROPPED_LINES
 
 MAX_TENANT_LABELS = 200
@@ -25,6 +25,18 @@ class _Only(NamedTuple):
 
     def collect(self) -> list[Metric]:
         return [self.family]
+
+
+def _check(row: list[int], record: Record, prompt: int, cached: int) -> None:
+    predicted = record.predicted
+    row[0] += prompt
+    row[1] += predicted
+    row[2] += cached
+    row[3] += 1
+    row[4] += predicted > 0
+    row[5] += cached > 0
+    row[6] += abs(predicted - cached) <= STRIDE
+    row[7] += record.exact and record.tokens != prompt
 
 
 class Metrics:
@@ -47,22 +59,25 @@ class Metrics:
         self.alias_requests = Counter(
             "alias_requests", "Requests on each side of an alias.", "alias", "model", "status"
         )
-        self.prompt_tokens = Counter("prompt_tokens", "Prompt tokens of served requests.", *who)
-        self.output_tokens = Counter(
-            "output_tokens", "Output tokens, or chunks if unreported.", *who
+        self._served, self._checked = served, checked = Table(3, *who), Table(8, *who)
+        self.prompt_tokens = Columns(
+            "prompt_tokens", "Prompt tokens of served requests.", served, 0
         )
-        self.predicted_tokens = Counter(
-            "predicted_cached_tokens", "Prompt tokens predicted to be cached.", *who
+        self.output_tokens = Columns(
+            "output_tokens", "Output tokens, or chunks if unreported.", served, 1
         )
-        self.checked_tokens = Counter(
+        self.predicted_tokens = Columns(
+            "predicted_cached_tokens", "Prompt tokens predicted to be cached.", served, 2
+        )
+        self.checked_tokens = Columns(
             "checked_tokens",
             "For replies that report cached tokens: prompt, predicted and actual tokens.",
-            *(*who, "kind"),
+            *(checked, 0, ("prompt", "predicted", "actual")),
         )
-        self.checked_requests = Counter(
+        self.checked_requests = Columns(
             "checked_requests",
             "For those replies: all, predicted_hit, actual_hit, within_stride and miscounted.",
-            *(*who, "kind"),
+            *(checked, 3, ("all", "predicted_hit", "actual_hit", "within_stride", "miscounted")),
         )
         self.hints = Counter("hints", "Redis entries sent, received, skipped and dropped.", "kind")
         self.dropped_lines = DROPPED_LINES
@@ -84,7 +99,9 @@ class Metrics:
         self.hint_lag = Histogram(
             "hint_lag_seconds", "From a peer's decision to its hint's arrival here.", _SECONDS
         )
-        self._series = [s for s in vars(self).values() if isinstance(s, Counter | Histogram)]
+        self._series = [
+            s for s in vars(self).values() if isinstance(s, Counter | Columns | Histogram)
+        ]
         self._gauges: list[tuple[str, str, Labels, Reading]] = []
         self._tenants: set[str] = set()
         self._process = ProcessCollector(namespace=PREFIX.rstrip("_"), registry=None)
@@ -114,20 +131,19 @@ class Metrics:
         if not record.tokens:
             return
         who = (record.model, tenant)
-        if record.status != 200:
-            prompt, output, _ = record.used()
-            if prompt:  # it was cut or abandoned
-                self.prompt_tokens[who] += prompt
-                self.predicted_tokens[who] += record.predicted
-                self.output_tokens[who] += output
-            return
-        if record.first_token_s is not None:
-            self.first_token.observe(record.first_token_s, who)
-        self.prompt_tokens[who] += record.reported_tokens or record.tokens
-        self.predicted_tokens[who] += record.predicted
-        self.output_tokens[who] += record.output
-        if record.cached is not None and record.reported_tokens:
-            self._check(record, record.model, tenant, record.reported_tokens, record.cached)
+        if record.status == 200:
+            prompt, output = record.reported_tokens or record.tokens, record.output
+            if record.first_token_s is not None:
+                self.first_token.observe(record.first_token_s, who)
+            if record.cached is not None and record.reported_tokens:
+                _check(self._checked[who], record, prompt, record.cached)
+        else:
+            prompt, output, _ = record.used()  # if it was cut or abandoned
+        if prompt:
+            row = self._served[who]
+            row[0] += prompt
+            row[1] += output
+            row[2] += record.predicted
 
     def _observe_alias(self, record: Record, status: str) -> None:
         self.alias_requests[record.alias, record.model, status] += 1
@@ -137,17 +153,6 @@ class Metrics:
             self.alias_first_token.observe(
                 record.first_token_s, (record.alias, record.model, cache)
             )
-
-    def _check(self, record: Record, model: str, tenant: str, prompt: int, cached: int) -> None:
-        tokens, requests = self.checked_tokens, self.checked_requests
-        tokens[model, tenant, "prompt"] += prompt
-        tokens[model, tenant, "predicted"] += record.predicted
-        tokens[model, tenant, "actual"] += cached
-        requests[model, tenant, "all"] += 1
-        requests[model, tenant, "predicted_hit"] += record.predicted > 0
-        requests[model, tenant, "actual_hit"] += cached > 0
-        requests[model, tenant, "within_stride"] += abs(record.predicted - cached) <= STRIDE
-        requests[model, tenant, "miscounted"] += record.exact and record.tokens != prompt
 
     def forget_replicas_except(self, current: Container[str]) -> None:
         """Pods come and go, and their series must not pile up."""

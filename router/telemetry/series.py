@@ -6,7 +6,8 @@ The library's own take a lock and resolve labels on each update, which one threa
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, islice
+from dataclasses import dataclass
+from itertools import accumulate, islice, product
 from typing import TypeVar
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
@@ -38,6 +39,40 @@ class Counter(defaultdict[Labels, float]):
             family = CounterMetricFamily(PREFIX + self.name, self.meaning, labels=self.labels)
             for labels in part:
                 family.add_metric(labels, self.get(labels, 0))
+            yield family
+
+
+class Table(defaultdict[Labels, list[int]]):
+    """Counters that one request updates together, and so finds with one look-up: a row for each set
+    of labels, and a column for each counter."""
+
+    def __init__(self, columns: int, *labels: str) -> None:
+        super().__init__(lambda: [0] * columns)
+        self.labels = labels
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A metric in a table. One with `kinds` has a column for each, and the label `kind`."""
+
+    name: str
+    meaning: str
+    table: Table
+    first: int
+    kinds: Labels = ()
+
+    def __getitem__(self, labels: Labels) -> int:
+        if self.kinds:
+            return self.table[labels[:-1]][self.first + self.kinds.index(labels[-1])]
+        return self.table[labels][self.first]
+
+    def parts(self) -> Iterator[CounterMetricFamily]:
+        names = (*self.table.labels, "kind") if self.kinds else self.table.labels
+        endings = list[Labels](zip(self.kinds)) or [()]
+        for part in in_parts(self.table, len(endings)):
+            family = CounterMetricFamily(PREFIX + self.name, self.meaning, labels=names)
+            for labels, ending in product(part, endings):
+                family.add_metric(labels + ending, self[labels + ending])
             yield family
 
 
