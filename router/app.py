@@ -13,7 +13,8 @@ from aiohttp import web
 
 from router.admin import fleet_view
 from router.admin.app import admin_app
-from router.admin.gauges import export_gauges
+from router.admin.gauges import export_gauges, export_savings
+from router.admin.status.page import StatusPage
 from router.config.base import ConfigError
 from router.config.settings import Settings
 from router.decision.admission import Admission
@@ -130,6 +131,9 @@ class Router:
             recorder=TraceRecorder(settings.record_trace) if settings.record_trace else None,
         )
         export_gauges(self.metrics, self.decider, self.watches, self.sharing)
+        attempts = self.forwarder.attempts
+        self.status = StatusPage(self, lambda: [attempt.reply.record for attempt in attempts])
+        export_savings(self.metrics, self.status.engines)
         self._export_gauges()
         self._tasks: set[asyncio.Task[None]] = set()
         self._patient_until = math.inf
@@ -173,7 +177,7 @@ class Router:
                 )
             )
             stack.push_async_callback(self._stop_background_work)
-            admin = admin_app(self.why_unready, self._metrics_page, self._fleet_view)
+            admin = admin_app(self.why_unready, self._metrics_page, self._fleet_view, self.status)
             admin_runner = web.AppRunner(admin, access_log=None, shutdown_timeout=0.1)
             self.admin_port = await self._listen(stack, admin_runner, settings.admin_port)
             api = web.Server(
@@ -283,7 +287,7 @@ class Router:
         self._spawn(self.tokenizers.run(http))
         self._spawn(self._transfer_canary.run(http))
         optional = self.holding, self.sharing, self.limit_sharing, self.tenants, self.usage_log
-        for part in (fleet, watchdog, self.transfers, *optional, *self.watches):
+        for part in (fleet, watchdog, self.transfers, self.status, *optional, *self.watches):
             if part:
                 self._spawn(part.run())
 

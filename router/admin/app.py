@@ -9,17 +9,17 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-_ASSETS = {
-    "/": ("index.html", "text/html"),
-    "/status.js": ("status.js", "text/javascript"),
-    "/status.css": ("status.css", "text/css"),
-}
+from router.admin.status.page import StatusPage
+
+_JSON = "application/json; charset=utf-8"
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 
 
 def admin_app(
     why_unready: Callable[[], str],
     metrics_page: Callable[[], Iterator[bytes]],
     fleet_view: Callable[[], Iterator[bytes]],
+    page: StatusPage,
 ) -> web.Application:
     async def healthz(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -32,13 +32,21 @@ def admin_app(
         return await _in_turns(request, CONTENT_TYPE_PLAIN_0_0_4, metrics_page())
 
     async def fleet(request: web.Request) -> web.StreamResponse:
-        return await _in_turns(request, "application/json; charset=utf-8", fleet_view())
+        return await _in_turns(request, _JSON, fleet_view())
+
+    async def status(request: web.Request) -> web.StreamResponse:
+        return await _in_turns(request, _JSON, page.status(request.query))
+
+    async def requests(request: web.Request) -> web.StreamResponse:
+        return await _in_turns(request, _JSON, page.requests(request.query))
 
     app = web.Application()
-    for handler in (healthz, readyz, metrics, fleet):
+    for handler in (healthz, readyz, metrics, fleet, status, requests):
         app.router.add_get(f"/{handler.__name__}", handler)
-    for path, (name, content_type) in _ASSETS.items():
-        app.router.add_get(path, _asset(name, content_type))
+    for file in (files("router.admin.status") / "static").iterdir():
+        if content_type := _TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" + file.name.removeprefix("index.html")
+            app.router.add_get(path, _asset(file.read_text(encoding="utf-8"), content_type))
     return app
 
 
@@ -54,15 +62,14 @@ async def _in_turns(
     response.content_length = sum(map(len, made))
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
-        for part in made if request.method != "HEAD" else ():
+        for part in filter(None, made) if request.method != "HEAD" else ():
             await response.write(part)
             await asyncio.sleep(0)
     return response
 
 
-def _asset(name: str, content_type: str) -> Handler:
-    text = (files("router.admin") / "status" / name).read_text(encoding="utf-8")
-    headers = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
+def _asset(text: str, content_type: str) -> Handler:
+    headers = {"Content-Security-Policy": "default-src 'self'", "Cache-Control": "no-cache"}
 
     async def serve(request: web.Request) -> web.Response:
         return web.Response(text=text, content_type=content_type, headers=headers)

@@ -41,12 +41,15 @@ def _describe_replica(fleet: Fleet, server: Server, number: int | None) -> dict[
     replica = server.engines[number].replica
     engines = server.page.engines
     engine = engines.get(number) if number is not None else next(iter(engines.values()), None)
-    counters = (engine or EnginePage()).values
-    queries = counters["prefix_cache_queries_total"]
+    engine = engine or EnginePage()
+    hits, queries = engine.cached_by_source(), engine.values["prefix_cache_queries_total"]
+    # What a decoder is handed shows as a hit from a peer or from elsewhere, and is no reuse.
+    handed_over = hits["peer"] + hits["other"] if server.endpoint.role == "decode" else 0
     return {
         "name": replica.name,
         "url": server.endpoint.url,
         "rank": replica.rank,
+        "role": server.endpoint.role,
         "state": server.state,
         "healthy": server.state == "up",
         "problem": server.problem,
@@ -58,6 +61,11 @@ def _describe_replica(fleet: Fleet, server: Server, number: int | None) -> dict[
         "prefill_tokens_per_s": round(replica.prefill_rate),
         "cache_tokens": replica.cache_tokens,
         "cache_tokens_held": fleet.placer.occupancy.tokens_held(replica),
-        "token_reuse": counters["prefix_cache_hits_total"] / queries if queries else None,
+        "offload_tokens": replica.offload_tokens,
+        "offload_tokens_held": fleet.placer.occupancy.tokens_offloaded(replica),
+        "offload_is_assumed": replica.offload_is_assumed,
+        "times_emptied": replica.times_emptied,
+        "token_reuse": (sum(hits.values()) - handed_over) / queries if queries else None,
+        "cached_tokens_by_source": hits,
         "salt_checks": server.verdicts,
     }

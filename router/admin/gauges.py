@@ -1,10 +1,12 @@
 """The metrics that are read from the router's state when they are scraped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
+from router.admin.status.engines import Engines
 from router.decision.decider import Decider
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
 from router.fleet.kubernetes import ServiceWatch
+from router.fleet.reuse import pages_of
 from router.hints.sharing import Sharing
 from router.routing.dispatch import Dispatcher
 from router.routing.replica import Replica
@@ -42,12 +44,38 @@ def export_gauges(
         gauge("redis_outbox_bytes", "Hints waiting to be sent.", lambda: sharing.outbox.bytes)
 
 
+def export_savings(metrics: Metrics, engines: Engines) -> None:
+    """Every router reads the same engines, so these are not to be summed over routers."""
+
+    def by_model(name: str, meaning: str, read: Callable[[], Mapping[str, float]]) -> None:
+        metrics.gauges(name, meaning, ("model",), lambda: [((m,), n) for m, n in read().items()])
+
+    by_model(
+        "fleet_prompt_tokens_total", "Prompt tokens that the engines answered, from any sender.",
+        lambda: engines.answered_tokens,
+    )  # fmt: skip
+    by_model(
+        "fleet_computed_tokens_total", "Those that an engine computed; the rest were cached.",
+        lambda: engines.computed_tokens,
+    )  # fmt: skip
+    by_model(
+        "fleet_prefill_tokens_per_second", "The fastest that a replica has shown.", engines.speeds
+    )
+
+
 def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> None:
     def per_replica(name: str, meaning: str, read: Callable[[Replica], float]) -> None:
         metrics.gauges(
             f"replica_{name}", meaning, ("replica",),
             lambda: [((r.name,), read(r)) for s in fleet.servers.values() for r in s.replicas],
         )  # fmt: skip
+
+    def hits() -> Iterator[tuple[tuple[str, str], float]]:
+        for server in fleet.servers.values():
+            for replica, engine in pages_of(server):
+                for source, tokens in engine.cached_by_source().items():
+                    if tokens or source == "gpu":
+                        yield (replica.name, source), tokens
 
     def is_up(replica: Replica) -> bool:
         return replica in fleet.server_of and fleet.server_of[replica].state == "up"
@@ -63,6 +91,19 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> Non
     per_replica("tokens", "Tokens of the requests in flight.", lambda r: r.tokens)
     per_replica("cache_tokens", "The size of its prefix cache.", lambda r: r.cache_tokens)
     per_replica("cache_held_tokens", "Tokens believed cached.", fleet.placer.occupancy.tokens_held)
+    per_replica("offload_tokens", "The size of its tier below the GPU.", lambda r: r.offload_tokens)
+    per_replica(
+        "offload_held_tokens",
+        "Tokens believed to be in it.",
+        fleet.placer.occupancy.tokens_offloaded,
+    )
+    per_replica(
+        "cache_emptied_total", "Times that its hits stopped coming.", lambda r: r.times_emptied
+    )
+    metrics.gauges(
+        "replica_cached_tokens_total", "Its engine's own count of hits, from any sender.",
+        ("replica", "source"), hits,
+    )  # fmt: skip
     metrics.gauge(
         "replicas_up", "Replicas that get requests.", lambda: sum(map(is_up, fleet.server_of))
     )

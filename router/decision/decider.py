@@ -1,7 +1,7 @@
 """The life of a request, from its headers to its place on a replica."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from router.api.errors import ApiError
@@ -12,7 +12,7 @@ from router.decision.decision import Decision
 from router.decision.helper import Context
 from router.decision.holding import Holding
 from router.decision.inquiries import Inquiries
-from router.decision.limits import TenantLimits, TenantUse
+from router.decision.limits import TenantLimits
 from router.decision.offload import Offload
 from router.decision.parsing import FollowsResponse, ParsedBody, UnknownModel
 from router.decision.request import Request
@@ -72,10 +72,6 @@ class Decider:
         if not self.fleet.models:
             raise eligibility.unknown_model(self.fleet, caller, "")
         return naming.model_cards(self.fleet, caller)
-
-    def tenant_use(self) -> Iterator[TenantUse]:
-        directory = self.tenants.directory
-        return self.limits.snapshot(directory.caller_of) if directory else iter(())
 
     def _identify(self, request: Request) -> Caller:
         caller = self.tenants.identify(request.headers, request.client_address)

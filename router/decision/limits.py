@@ -6,7 +6,6 @@ is left until they have heard of that, so a burst that reaches all at once canno
 """
 
 import math
-from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -32,13 +31,9 @@ _OPENAI_NAMES, _ANTHROPIC_NAMES = _header_names(_OPENAI_HEADER), _header_names(_
 
 
 class TenantUse(NamedTuple):
-    tenant: str
     in_flight: int
-    max_in_flight: int | None
     requests: int
-    requests_per_minute: int | None
     tokens: int
-    tokens_per_minute: int | None
 
 
 class TenantLimits:
@@ -87,23 +82,11 @@ class TenantLimits:
         if request.reserved and caller.rate:
             self._settle(caller.tenant, caller.rate, request, *request.reserved)
 
-    def snapshot(self, caller_of: Callable[[str], Caller | None]) -> Iterator[TenantUse]:
-        """The tenants with requests in flight, or with use that counts toward a limit."""
-        used = {w.tenant: (w.requests, w.tokens) for w in self.ledger.windows() if w.requests}
-        for tenant in used | self._in_flight:
-            if caller := caller_of(tenant):
-                requests, tokens = used.get(tenant, (0, 0))
-                rate = caller.rate or Rate(0, 0)
-                count, most = self._in_flight.get(tenant, 0), caller.max_in_flight
-                yield TenantUse(
-                    tenant,
-                    count,
-                    most,
-                    requests,
-                    rate.requests or None,
-                    tokens,
-                    rate.tokens or None,
-                )
+    def use_of(self, caller: Caller) -> TenantUse:
+        """Its requests in this router, and what counts toward its limits for the minute."""
+        window = caller.rate and self.ledger.window(caller.tenant, int(self.ledger.now()))
+        requests, tokens = (window.requests, window.tokens) if window else (0, 0)
+        return TenantUse(self._in_flight.get(caller.tenant, 0), requests, tokens)
 
     def _settle(self, tenant: str, rate: Rate, request: Request, then: int, reserved: int) -> None:
         ledger, record = self.ledger, request.record

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from prometheus_client import ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from router.prompt.chain import STRIDE
 from router.telemetry.record import Record
@@ -110,6 +110,7 @@ class Metrics:
         self.gauges(name, meaning, (), lambda: [((), read())])
 
     def gauges(self, name: str, meaning: str, labels: Labels, read: Reading) -> None:
+        """A name that ends in `_total` is exported as a counter."""
         self._gauges.append((name, meaning, labels, read))
 
     def observe(self, record: Record) -> None:
@@ -164,8 +165,9 @@ class Metrics:
         for series in self._series:
             yield from series.parts()
         for name, meaning, labels, read in self._gauges:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             for part in in_parts(read()):
-                family = GaugeMetricFamily(PREFIX + name, meaning, labels=labels)
+                family = kind(PREFIX + name, meaning, labels=labels)
                 for values, number in part:
                     family.add_metric(values, number)
                 yield family

@@ -5,7 +5,7 @@ minute holds more than a limit, which a token bucket would let through twice.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
@@ -90,13 +90,6 @@ class Ledger:
             window = self._windows[tenant] = Window(tenant)
         window.advance(second)
         return window
-
-    def windows(self) -> Iterator[Window]:
-        second = int(self.now())
-        for window in list(self._windows.values()):
-            if not window.is_idle(second):
-                window.advance(second)
-                yield window
 
     def book(self, window: Window, rate: Rate, second: int, requests: int, tokens: int) -> None:
         """This router's own use. The numbers are negative for what is given back."""

@@ -36,7 +36,6 @@ async def test_the_sdks_see_their_own_error_and_headers_and_other_tenants_are_se
         assert headers["x-ratelimit-remaining-requests"] == "0"
         assert headers["anthropic-ratelimit-requests-limit"] == "2"
     assert (await router.post(chat(1), CHAT, key("bolt"))).status == 200
-    assert [use[:5] for use in router.app.decider.tenant_use()] == [("acme", 0, None, 2, 2)]
 
 
 @virtual_time

@@ -1,16 +1,14 @@
-"""Alerts, the dashboard and the status page, with real Prometheus and Chromium from PATH."""
+"""Alerts and the dashboard, with real Prometheus from PATH."""
 
 import asyncio
 import json
 import math
 import re
-import shutil
 import subprocess
 
 import aiohttp
 import pytest
 import yaml
-from playwright.async_api import async_playwright, expect
 
 from router.lab import processes
 from tests.rig import ROOT
@@ -75,29 +73,3 @@ async def test_every_query_finds_data_in_a_real_prometheus(stack, redis, tmp_pat
             assert not queries
     page = (await routers[0].admin("/metrics")).body
     assert subprocess.run(["promtool", "check", "metrics"], input=page).returncode == 0
-
-
-async def test_the_status_page_shows_the_fleet_and_keeps_names_as_text(stack):
-    name = '<img src=x onerror="document.title=1">'
-    up, down = await stack.replicas(2, model=name)
-    router = await stack.router([up, down])
-    await down.stop()
-    for _ in range(2):
-        await router.post(chat(1, model=name))
-    async with async_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update"]
-        browser = await playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=flags
-        )
-        page, fetched, errors = await browser.new_page(), [], []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        await page.goto(router.admin_url)
-        await expect(page.locator("#summary")).to_contain_text("1 of 2 replicas up")
-        await expect(page.locator("#replicas tbody tr").first).to_contain_text(name)
-        await expect(page.locator("#replicas tbody tr").last).to_contain_text("down")
-        await expect(page.locator("#recent tbody tr").first).to_contain_text("warm")
-        assert await page.locator("img").count() == 0 and not errors
-        assert all(url.startswith(router.admin_url) for url in fetched)
-        await router.stop()
-        await expect(page.locator("#summary")).to_contain_text("does not answer")

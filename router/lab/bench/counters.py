@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
 from statistics import fmean
 
 import aiohttp
 import msgspec
 
 from router.fleet.metrics_page import EnginePage, MetricsPage, has_restarted, parse_metrics
+from router.fleet.reuse import count_tokens, prompt_and_cached
 
 _POLL_S = 2.0
 
@@ -27,8 +28,10 @@ class EngineFigures(msgspec.Struct):
 
 
 class Counters:
-    def __init__(self, http: aiohttp.ClientSession, replicas: Sequence[str]) -> None:
-        self._http = http
+    def __init__(
+        self, http: aiohttp.ClientSession, replicas: Sequence[str], prefillers: Container[str] = ()
+    ) -> None:
+        self._http, self._prefillers = http, prefillers
         self.pages: dict[str, MetricsPage] = {}
         self._urls = list(dict.fromkeys(replicas))
         # By URL and data-parallel rank.
@@ -71,12 +74,17 @@ class Counters:
             return ratio(f"{name}_sum", f"{name}_count", 1000)
 
         figures = EngineFigures(mean_ms("queue"), mean_ms("prefill"), mean_ms("decode"))
-        figures.token_reuse = ratio("prefix_cache_hits_total", "prefix_cache_queries_total")
+        prompt, cached = prompt_and_cached(sum(self._gains.values(), Counter[str]()))
+        if prompt and total("prefix_cache_queries_total") is not None:
+            figures.token_reuse = cached / prompt
         preemptions = total("num_preemptions_total")
         figures.preemptions = None if preemptions is None else round(preemptions)
         figures.restarts = self._restarts
-        if served := total("request_success_total"):
-            shares = [gains["request_success_total"] / served for gains in self._gains.values()]
+        # A prefill replica does part of other replicas' requests, and answers none.
+        answering = [g for (url, _), g in self._gains.items() if url not in self._prefillers]
+        served = sum(gains["request_success_total"] for gains in answering)
+        if served and total("request_success_total"):
+            shares = [gains["request_success_total"] / served for gains in answering]
             figures.requests = round(served)
             figures.request_shares, figures.balance = shares, max(shares) / fmean(shares)
         return figures
@@ -93,7 +101,9 @@ class Counters:
         if has_restarted(before, page):
             before, self._restarts = MetricsPage(), self._restarts + 1
         for rank, engine in page.engines.items():
-            gains = self._gains[url, rank]
-            gains.update(engine.values)
-            gains.subtract(before.engines.get(rank, EnginePage()).values)
+            self._gains[url, rank].update(self._read(url, engine))
+            self._gains[url, rank].subtract(self._read(url, before.engines.get(rank, EnginePage())))
         return True
+
+    def _read(self, url: str, engine: EnginePage) -> dict[str, int]:
+        return {**engine.values, **count_tokens(engine, is_prefiller=url in self._prefillers)}

@@ -94,7 +94,8 @@ async def run_bench(options: Options) -> Run:
             raise ConfigError(f"{options.url} failed every warm-up request: {causes}")
         is_warm = options.case == "warm"
         priming = await _unmeasured(http, options.url, "priming", primers if is_warm else [])
-        counters = Counters(http, replicas)
+        prefillers = {r["url"] for r in view.get("replicas", ()) if r.get("role") == "prefill"}
+        counters = Counters(http, replicas, prefillers)
         agents, urls = None, [options.url]
         with progress("measuring", manifest.requests or None) as advance:
             async with counters.counting():

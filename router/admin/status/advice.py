@@ -1,0 +1,120 @@
+"""Whatever needs a person, in words, with what mends it. Settings are set in backticks."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from router.admin.status.conditions import LEVELS, Condition, Level
+from router.admin.status.parts import Parts
+from router.admin.status.traffic import Traffic
+from router.admin.status.trailing import MINUTE_S, NOW_S
+from router.admin.status.words import explain_error
+from router.fleet.fleet import UNLISTED_MODEL
+from router.fleet.server import Server
+
+_NAMES_SHOWN = 3
+_MOST_PROBLEMS = 40
+# Shares of requests that need a person: for the callers' own mistakes, and for other failures.
+_MANY, _FEW = 0.1, 0.01
+
+
+class Problem(NamedTuple):
+    level: Level
+    subject: str
+    text: str
+    fix: str = ""
+
+
+def problems(
+    parts: Parts, conditions: Mapping[Server, list[Condition]], traffic: Traffic
+) -> list[Problem]:
+    found = [
+        *_of_router(parts),
+        *_of_replicas(conditions),
+        *_of_requests(traffic),
+        *_of_redis(parts),
+        *_of_models(parts),
+    ]
+    return sorted(found, key=lambda problem: LEVELS.index(problem.level))[:_MOST_PROBLEMS]
+
+
+def _of_router(parts: Parts) -> Iterator[Problem]:
+    if not parts.fleet.servers:
+        fix = "Check `replicas`, `dns` or `kubernetes.services`."
+        yield Problem("bad", "Discovery", "No replica has been found.", fix)
+    for watch in parts.watches:
+        if not watch.is_connected:
+            text = f"{watch.name} cannot be watched, so its last known pods are kept."
+            fix = "The router's log has the cause. Check its RBAC role and `kubernetes.namespace`."
+            yield Problem("warn", "Kubernetes", text, fix)
+    if problem := parts.decider.tenants.problem:
+        text = f"The last edit is not in force: {problem}"
+        yield Problem("bad", "Config", text, "Mend the file; it is read again when it changes.")
+    if parts.usage_log and parts.usage_log.problem:
+        text = f"It cannot be written: {parts.usage_log.problem}."
+        yield Problem("bad", "Usage log", text, "Make room for `usage_log`, or mend its path.")
+    holding = parts.decider.holding
+    if holding and holding.held() and (pressure := holding.pressure()) > 1:
+        text = f"They need {pressure:.1f} times the caches' size, so some wait for their turn."
+        fix = "Add replicas or cache. `queue.max_hold_s` bounds the wait."
+        yield Problem("warn", "Conversations", text, fix)
+
+
+def _of_replicas(conditions: Mapping[Server, list[Condition]]) -> Iterator[Problem]:
+    alike: dict[Condition, list[str]] = {}
+    for server, found in conditions.items():
+        for condition in found:
+            if condition.level != "note":
+                alike.setdefault(condition, []).append(server.name)
+    for (level, _, text, fix), names in alike.items():
+        more = len(names) - _NAMES_SHOWN
+        subject = ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
+        yield Problem(level, subject, text, fix)
+
+
+def _of_requests(traffic: Traffic) -> Iterator[Problem]:
+    requests, newest = traffic.outcomes[MINUTE_S].totals.total(), traffic.outcomes[NOW_S].totals
+    for status, code, count in traffic.failures(MINUTE_S):
+        is_many = count >= _MANY * requests or newest[status, code] > _MANY * newest.total()
+        is_ours = status >= 500 or status == 429
+        if is_many or (is_ours and count >= _FEW * requests) or code == "router_fault":
+            subject = f"{count:,} of {requests:,} requests in the last minute got {status} {code}"
+            level: Level = "bad" if is_many and status >= 500 else "warn"
+            yield Problem(level, subject.rstrip(), *explain_error(status, code))
+
+
+def _of_redis(parts: Parts) -> Iterator[Problem]:
+    sharing = parts.sharing
+    if sharing and sharing.is_up is False:
+        text = (
+            f"It is away ({sharing.problem.strip(' .')}). Requests are served, but routers do not share "
+            "what is cached or what tenants have used."
+        )
+        yield Problem("warn", "Redis", text, "Start it, or check `redis` and `redis_password`.")
+    elif sharing and (differing := sharing.peers.differing):
+        text = f"{differing} of them fingerprint a model in another way, so hints are not shared."
+        fix = "Give all routers the same `tokenizer` and `chat_template`."
+        yield Problem("warn", "Other routers", text, fix)
+
+
+def _of_models(parts: Parts) -> Iterator[Problem]:
+    fleet, drifting = parts.fleet, parts.decider.reporter.drifting
+    for name in sorted(
+        {server.models.base for server in fleet.servers.values()} - {UNLISTED_MODEL}
+    ):
+        if (model := fleet.models.get(name)) is None:
+            continue
+        result, advice = model.tokenizer.finding if model.tokenizer else ("", "")
+        if not model.tokenizer:
+            text = "Its tokenizer is not loaded, so prompts are matched as bytes and counts are guesses."
+            yield Problem("warn", name, text, "Set `tokenizer` to a folder or a Hugging Face name.")
+        elif result == "differs":
+            text = (
+                f"A replica renders its prompts differently, so hits may be mispredicted: {advice}."
+            )
+            yield Problem("warn", name, text, "Give the router the replicas' `chat_template`.")
+        elif result == "adopted":
+            text = f"A replica renders its prompts differently, and the router now does the same: {advice}."
+            yield Problem("note", name, text)
+        if drifting.get(name):
+            fix = "Match `tokenizer` and `chat_template` to the replicas', and share one `redis`."
+            yield Problem("warn", name, "Predicted and actual reuse disagree.", fix)

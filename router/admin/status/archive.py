@@ -1,0 +1,63 @@
+"""Finished requests, packed so that minutes of them fit in a few megabytes."""
+
+import pickle
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import NamedTuple
+
+from router.telemetry.record import Record
+
+# The admin port has no key, so what a caller has written, other than an id, is not kept.
+_LEFT_OUT = ("user", "unlisted_model", "limit_headers")
+_FIELDS = tuple(name for name in Record.__struct_fields__ if name not in _LEFT_OUT)
+_ROW = attrgetter(*_FIELDS)
+_SEARCHED = attrgetter("request_id", "tenant", "model", "alias", "replica", "error", "reason")
+_BATCH_OVERHEAD_BYTES = 200
+
+
+class _Batch(NamedTuple):
+    ended_at: float
+    names: bytes  # every text that can be searched for, one a line
+    packed: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.names) + len(self.packed) + _BATCH_OVERHEAD_BYTES
+
+
+def matches(record: Record, text: str) -> bool:
+    return any(text in field for field in _SEARCHED(record))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+class Archive:
+    def __init__(self, most_bytes: int, longest_s: float, now: float) -> None:
+        self._most_bytes, self._longest_s = most_bytes, longest_s
+        self._batches: deque[_Batch] = deque()
+        self.bytes = 0
+        self.whole_since = now  # every request that ended later is here
+
+    def add(self, records: Sequence[Record], now: float) -> None:
+        batches = self._batches
+        if records:
+            names = "\n".join(set(chain.from_iterable(map(_SEARCHED, records))))
+            batches.append(_Batch(now, _bytes(names), pickle.dumps(list(map(_ROW, records)))))
+            self.bytes += batches[-1].size
+        self.whole_since = max(self.whole_since, now - self._longest_s)
+        while batches and (self.bytes > self._most_bytes or batches[0].ended_at < self.whole_since):
+            dropped = batches.popleft()
+            self.bytes -= dropped.size
+            self.whole_since = max(self.whole_since, dropped.ended_at)
+
+    def search(self, text: str) -> Iterator[list[Record]]:
+        """The matches in each batch, newest first. Only a batch that holds the text is unpacked."""
+        wanted = _bytes(text.partition("\n")[0])
+        for _, names, packed in reversed(self._batches.copy()):
+            rows = pickle.loads(packed) if wanted in names else ()
+            records = (Record(**dict(zip(_FIELDS, row, strict=True))) for row in reversed(rows))
+            yield [record for record in records if matches(record, text)]

@@ -1,0 +1,121 @@
+"""What the replicas' own counters have gained lately. They count every sender, so it is the fleet's."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from router.admin.status.trailing import HISTORY_S, MINUTE_S, NOW_S, Trailing, Windows, share
+from router.fleet.fleet import Fleet
+from router.fleet.metrics_page import SOURCES, EnginePage, MetricsPage, has_restarted
+from router.fleet.reuse import count_tokens, pages_of, prompt_and_cached
+from router.fleet.server import Server
+from router.routing.replica import DEFAULT_PREFILL_TOKENS_PER_S
+
+_HANDED_OVER = ("peer", "other")  # where a decoder counts what a prefiller has computed for it
+_UNSEEN = (MetricsPage(), -math.inf)
+
+
+class Engines:
+    def __init__(self, fleet: Fleet, is_probed: Callable[[Server], bool], now: float) -> None:
+        self._fleet, self._is_probed = fleet, is_probed
+        self._seen: dict[Server, tuple[MetricsPage, float]] = {}
+        self.counts = Windows[str](now, NOW_S, HISTORY_S)
+        self.saved_by_model = Trailing[str](HISTORY_S, now)
+        # By replica.
+        self.requests = Trailing[str](MINUTE_S, now)
+        self.prompt_tokens = Trailing[str](NOW_S, now)
+        self.cached_tokens = Trailing[str](NOW_S, now)
+        # By model, since this router started.
+        self.answered_tokens, self.computed_tokens = Counter[str](), Counter[str]()
+        self._speeds: dict[str, float] = {}  # by model; they outlast its replicas
+
+    def sample(self, now: float) -> None:
+        counts, saved, requests, prompts, hits = (Counter[str]() for _ in range(5))
+        splits = any(server.endpoint.role == "prefill" for server in self._fleet.servers.values())
+        own_sources = [s for s in SOURCES if not (splits and s in _HANDED_OVER)]
+        for server, name, gains in self._gains(now):
+            counts.update(gains)
+            model = server.models.base
+            self.answered_tokens[model] += gains["answered"]
+            self.computed_tokens[model] += gains["computed"]
+            saved[model] += gains["answered"] - gains["computed"]
+            requests[name] = gains["requests"]
+            prompts[name] = gains["answered"] + gains["prefilled"]
+            hits[name] = sum(gains[source] for source in own_sources)
+        self.counts.add(counts, now)
+        self.saved_by_model.add({model: n for model, n in saved.items() if n}, now)
+        self.requests.add(+requests, now)
+        self.prompt_tokens.add(+prompts, now)
+        self.cached_tokens.add(+hits, now)
+
+    def figures(self, seconds: float) -> dict[str, Any]:
+        trailing = self.counts[seconds]
+        counts = trailing.totals
+        prompt, cached = prompt_and_cached(counts)
+        below = [
+            s for s in SOURCES if s != "gpu" and not (counts["prefilled"] and s in _HANDED_OVER)
+        ]
+        sources = Counter({source: counts[source] for source in below})
+        return {
+            "prompt_tokens": prompt,
+            "cached_tokens": cached,
+            "cached_tokens_per_s": round(cached / max(1, trailing.span_s)),
+            "cached_by_source": +Counter({"gpu": cached - sources.total(), **sources}),
+            "token_reuse": share(cached, prompt),
+            "engine_wait_ms": share(counts["wait_us"] / 1000, counts["requests"]),
+        }
+
+    def speeds(self) -> dict[str, float]:
+        """The fastest prefill, in tokens a second, that a replica of each model has shown."""
+        speeds: dict[str, float] = {}
+        for replica, server in self._fleet.server_of.items():
+            if replica.prefill_rate != DEFAULT_PREFILL_TOKENS_PER_S:
+                model = server.models.base
+                speeds[model] = max(replica.prefill_rate, speeds.get(model, 0))
+        self._speeds |= speeds
+        return self._speeds
+
+    def savings(self) -> list[dict[str, Any]]:
+        """For each model, the time that its fastest replica would have needed for the hits."""
+        speeds = self.speeds()
+        return [
+            {
+                "model": model,
+                "tokens": tokens,
+                "tokens_per_s": round(speed := speeds.get(model, DEFAULT_PREFILL_TOKENS_PER_S)),
+                "is_assumed": model not in speeds,
+                "seconds": round(tokens / speed, 3),
+            }
+            for model, tokens in (+self.saved_by_model.totals).most_common()
+        ]
+
+    def _gains(self, now: float) -> Iterator[tuple[Server, str, Counter[str]]]:
+        """For each replica that has been scraped since the last call."""
+        before, self._seen = self._seen, {}
+        for server in self._fleet.servers.values():
+            page, (old, seen_at) = server.page, before.get(server, _UNSEEN)
+            if self._is_probed(server):
+                # The canary's prompts are made to hit, and would pass for savings.
+                old, seen_at = page, -math.inf
+            is_new = page is not old and bool(page.engines)
+            self._seen[server] = (page, now) if is_new else (old, seen_at)
+            # After a long gap in the scrapes, nobody knows when the gains were made.
+            if is_new and now < seen_at + MINUTE_S:
+                earlier = [] if has_restarted(old, page) else sorted(old.engines.items())
+                for rank, (replica, engine) in enumerate(pages_of(server)):
+                    gains = _read(server, engine)
+                    if rank < len(earlier):
+                        gains -= _read(server, earlier[rank][1])
+                    if gains:
+                        yield server, replica.name, gains
+
+
+def _read(server: Server, engine: EnginePage) -> Counter[str]:
+    values, counts = (
+        engine.values,
+        count_tokens(engine, is_prefiller=server.endpoint.role == "prefill"),
+    )
+    wait_s = values["request_queue_time_seconds_sum"] + values["request_prefill_time_seconds_sum"]
+    counts["requests"], counts["wait_us"] = int(values["request_success_total"]), int(1e6 * wait_s)
+    return counts

@@ -1,0 +1,173 @@
+"""Samples the router each second, and answers the page's two questions.
+
+Both answers come in parts, and the loop turns between two parts.
+"""
+
+import asyncio
+import json
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+from router.admin.status import tenants
+from router.admin.status.advice import problems
+from router.admin.status.archive import Archive, matches
+from router.admin.status.conditions import Condition, conditions_of
+from router.admin.status.engines import Engines
+from router.admin.status.parts import Parts
+from router.admin.status.replicas import Group, by_model_and_role
+from router.admin.status.stories import story_of
+from router.admin.status.traffic import Traffic, is_failure
+from router.admin.status.trailing import HISTORY_S, NOW_S
+from router.fleet.server import Server
+from router.telemetry.record import Record
+from router.telemetry.series import in_parts
+
+TICK_S = 1.0
+MOST_FOUND = 20
+
+_POINT_EVERY_S = 2.0
+_RECORDS_PER_TURN = 500
+_ARCHIVE_BYTES, _FAILURES_BYTES = 20 << 20, 4 << 20
+_FAILURES_FOR_S = 3600
+_SERIES = ("replicas_up", "requests_per_s", "failed_share", "first_token_p50_ms",
+            "first_token_p90_ms", "token_reuse", "reported_reuse", "cached_tokens_per_s", "queued",
+            "held")  # fmt: skip
+_CHARTED = itemgetter(*_SERIES)
+
+
+class StatusPage:
+    def __init__(self, parts: Parts, running: Callable[[], Iterable[Record]]) -> None:
+        self._parts, self._running = parts, running
+        self._started_at = now = time.monotonic()
+        self._traffic, self.engines = Traffic(now), Engines(parts.fleet, self._is_probed, now)
+        self._finished = Archive(_ARCHIVE_BYTES, HISTORY_S, now)
+        # Kept apart as well, so that a flood of successes does not push them out.
+        self._failed = Archive(_FAILURES_BYTES, _FAILURES_FOR_S, now)
+        self._points: deque[tuple[float, tuple[float | None, ...]]] = deque(
+            maxlen=round(HISTORY_S / _POINT_EVERY_S)
+        )
+
+    async def run(self) -> None:
+        while True:
+            # Counting starts from the first scrape that is seen, so the first ticks come sooner.
+            await asyncio.sleep(min(TICK_S, 0.1 + (time.monotonic() - self._started_at) / 4))
+            for _ in self._catch_up():
+                await asyncio.sleep(0)
+            now = time.monotonic()
+            if not self._points or now > self._points[-1][0] + _POINT_EVERY_S - TICK_S / 2:
+                self._points.append((now, _CHARTED(self._figures(NOW_S) | self._levels())))
+
+    def status(self, query: Mapping[str, str]) -> Iterator[bytes]:
+        """One JSON object. `tenant` narrows its list of tenants."""
+        yield from self._catch_up()
+        parts, traffic, now = self._parts, self._traffic, time.monotonic()
+        groups, has_tenants = by_model_and_role(parts.fleet), parts.decider.tenants.are_configured
+        conditions: dict[Server, list[Condition]] = {}
+        for some in in_parts(chain(*groups), samples_each=4):
+            conditions |= {s: conditions_of(s, parts.settings, has_tenants, now) for s in some}
+            yield b""
+        yield b"{" + _members(self._summary(now))
+        yield b"," + _members(
+            {"problems": [p._asdict() for p in problems(parts, conditions, traffic)]}
+        )
+        names = tenants.busiest(parts.decider, traffic, query.get("tenant", ""))
+        yield b""
+        described = [tenants.describe_tenant(name, parts.decider, traffic) for name in names]
+        yield b',%b,"groups":[' % _members({"tenants": described})
+        for number, servers in enumerate(groups):
+            group = Group(servers, parts.fleet, traffic, self.engines)
+            yield b"," * bool(number) + b'{%b,"replicas":[' % _members(group.heading())
+            for index, some in enumerate(in_parts(servers, samples_each=6)):
+                rows = [row for server in some for row in group.rows(server, conditions)]
+                yield b"," * bool(index) + _members(rows)
+            yield b"]}"
+        yield b"]}"
+
+    def requests(self, query: Mapping[str, str]) -> Iterator[bytes]:
+        """The newest requests whose id or names hold `q`; with `failed`, only those that failed."""
+        yield from self._catch_up()
+        text, only_failed = query.get("q", "").strip(), query.get("failed", "") not in ("", "0")
+        now, found = time.monotonic(), dict[tuple[str, float], dict[str, Any]]()
+        running = (
+            [r for r in self._running() if matches(r, text)] if text and not only_failed else []
+        )
+        for record in running[: MOST_FOUND // 2]:
+            found[record.request_id, record.started_at] = story_of(record, now, is_running=True)
+        archives = [self._failed] if only_failed else [self._finished, self._failed]
+        for records in chain(*(archive.search(text) for archive in archives)):
+            for record in records[: MOST_FOUND - len(found)]:
+                found[record.request_id, record.started_at] = story_of(record, now)
+            if len(found) >= MOST_FOUND:
+                break
+            yield b""
+        reach_s = round(now - archives[0].whole_since)
+        yield b"{%b}" % _members({"reach_s": reach_s, "requests": list(found.values())})
+
+    def _catch_up(self) -> Iterator[bytes]:
+        """Takes in what has happened since the last call, and yields where the loop should turn."""
+        unread = self._parts.decider.reporter.unread
+        for _ in range(1 + len(unread) // _RECORDS_PER_TURN):
+            records = [unread.popleft() for _ in range(min(len(unread), _RECORDS_PER_TURN))]
+            now = time.monotonic()
+            self._traffic.add(records, now)
+            self._finished.add(records, now)
+            self._failed.add([record for record in records if is_failure(record.status)], now)
+            yield b""
+        self.engines.sample(time.monotonic())
+        yield b""
+
+    def _is_probed(self, server: Server) -> bool:
+        return self._parts.decider.tenants.are_configured and not server.canary_has_run
+
+    def _figures(self, seconds: float) -> dict[str, Any]:
+        return self._traffic.figures(seconds) | self.engines.figures(seconds)
+
+    def _levels(self) -> dict[str, Any]:
+        parts, servers = self._parts, self._parts.fleet.servers.values()
+        holding = parts.decider.holding
+        return {
+            "replicas": sum(len(server.replicas) for server in servers),
+            "replicas_up": sum(len(server.replicas) for server in servers if server.state == "up"),
+            "in_flight": parts.decider.limits.in_flight,
+            "queued": len(parts.dispatcher.queue),
+            "queued_tokens": parts.dispatcher.queue.tokens,
+            "held": holding.held() if holding else None,
+        }
+
+    def _summary(self, now: float) -> dict[str, Any]:
+        parts, traffic, sharing = self._parts, self._traffic, self._parts.sharing
+        holding, tenancy = parts.decider.holding, parts.decider.tenants
+        levels, figures = self._levels(), self._figures(NOW_S)
+        times, points = zip(*self._points, (now, _CHARTED(figures | levels)), strict=True)
+        history = dict(zip(_SERIES, zip(*points, strict=True), strict=True))
+        return {
+            "router": socket.gethostname(),
+            "uptime_s": round(now - self._started_at),
+            "policy": parts.settings.policy,
+            "unready": parts.why_unready(),
+            "redis": "off" if sharing is None else "up" if sharing.is_up else "away",
+            "other_routers": len(sharing.peers) if sharing else 0,
+            "has_tenants": tenancy.are_configured,
+            "tenant_count": len(tenancy.directory.tenants) if tenancy.directory else 0,
+            "unscraped": sum(s.is_live and not s.is_scraped for s in parts.fleet.servers.values()),
+            **levels,
+            "conversations": holding.running() if holding else None,
+            "cache_pressure": round(holding.pressure(), 2) if holding else None,
+            "now": figures,
+            "lately": self._figures(HISTORY_S),
+            "savings": self.engines.savings(),
+            "history": {"age_s": [round(now - at, 1) for at in times], **history},
+            "failures": traffic.failures(HISTORY_S),
+            "reasons": traffic.reasons.totals.most_common(),
+            "aliases": [(*side, count) for side, count in traffic.by_alias.totals.most_common(20)],
+        }
+
+
+def _members(value: dict[str, Any] | list[Any]) -> bytes:
+    """Its JSON, less the brackets."""
+    return json.dumps(value, separators=(",", ":")).encode()[1:-1]

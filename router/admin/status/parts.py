@@ -1,0 +1,23 @@
+"""The parts of a router that the page reads. It writes to none of them."""
+
+from typing import Protocol
+
+from router.config.settings import Settings
+from router.decision.decider import Decider
+from router.fleet.fleet import Fleet
+from router.fleet.kubernetes import ServiceWatch
+from router.hints.sharing import Sharing
+from router.routing.dispatch import Dispatcher
+from router.telemetry.usage_log import UsageLog
+
+
+class Parts(Protocol):
+    settings: Settings
+    fleet: Fleet
+    decider: Decider
+    dispatcher: Dispatcher
+    sharing: Sharing | None
+    watches: list[ServiceWatch]
+    usage_log: UsageLog | None
+
+    def why_unready(self) -> str: ...

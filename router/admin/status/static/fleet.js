@@ -1,0 +1,101 @@
+// Replicas by model and role, and tenants.
+
+import { bar } from "./charts.js";
+import { draw, h, table, withCode } from "./dom.js";
+import { NONE, count, percent, plural, short, wholePercent } from "./format.js";
+
+const ROWS_SHOWN = 12;
+const ORDER = { bad: 0, warn: 1, note: 2, good: 3 };
+const ROLES = { prefill: "prefill", decode: "decode" };
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+const meter = (share, tone, text) => h("div.meter", h("span", text), share != null && bar(share, tone));
+
+/** `expanded` holds the keys of the groups that show all their rows. */
+export function drawReplicas(status, filter, expanded) {
+  const text = filter.trim().toLowerCase();
+  const cards = status.groups.map((group) => {
+    const holdsText = (replica) => [replica.name, replica.state, group.model, ROLES[group.role]].join(" ").toLowerCase().includes(text);
+    const rows = group.replicas.filter(holdsText).sort((a, b) => ORDER[a.level] - ORDER[b.level] || byName(a.name, b.name));
+    return rows.length > 0 && groupCard(group, rows, expanded);
+  });
+  draw("replicas", cards.some(Boolean) ? cards : h("p.card.empty", text ? "No replica matches." : "No replica has been found."));
+}
+
+function groupCard(group, rows, expanded) {
+  const key = `${group.role} ${group.model}`;
+  const busiest = Math.max(...group.replicas.map((replica) => replica.share ?? 0)) || 1;
+  const scope = group.requests_of === "fleet" ? "fleet" : "this router";
+  const facts = [plural(group.replicas.length, "replica"), group.adapters > 0 && plural(group.adapters, "adapter")];
+  const columns = [
+    ["Replica", "name", (r) => [h("b", r.name), r.notes.map((note) => h("p", note)), r.failed_attempts > 0 && h("p", `${plural(r.failed_attempts, "attempt")} failed here in the last minute.`)]],
+    ["State", "state", (r) => h(`span.pill.${r.level}`, r.state)],
+    [["Share of requests", `${scope} · last minute`], "wide", (r) => meter(r.share && r.share / busiest, "calm", percent(r.share))],
+    [["Token reuse", "fleet · last 15 s"], "wide", (r) => meter(r.token_reuse, "warm", percent(r.token_reuse))],
+    [["Cache fill", "estimated"], "tiers", (r) => (r.tiers.length ? r.tiers.map(tier) : NONE)],
+    [["In flight", "fleet"], "number", (r) => count(r.in_flight)],
+    [["To prefill", "tokens"], "number", (r) => short(r.prefill_tokens)],
+  ];
+  const isLong = rows.length > ROWS_SHOWN;
+  return h(
+    "div.card.group",
+    { "data-key": key },
+    h(
+      "div.title",
+      h("h3", group.model || "Model not known"),
+      ROLES[group.role] && h("span.tag", ROLES[group.role]),
+      h("span.faint", facts.filter(Boolean).join(" · ")),
+      h("small.narrow", `Shares are ${scope === "fleet" ? "the fleet" : scope}'s last minute, and reuse the last 15 s.`),
+    ),
+    group.replicas.length > ROWS_SHOWN && map(group.replicas, busiest),
+    table("rows", columns, expanded.has(key) ? rows : rows.slice(0, ROWS_SHOWN), (replica) => replica.name),
+    isLong && h("button.more", { type: "button", "data-group": key }, expanded.has(key) ? "Show fewer" : `Show all ${count(rows.length)}`),
+  );
+}
+
+function tier({ name, held, tokens, is_assumed }) {
+  const size = `${is_assumed ? "assumed " : ""}${short(tokens)}`;
+  return h("div.meter", h("span", wholePercent(Math.min(1, held / tokens))), bar(held / tokens, "plain"), h("small", `${name}, ${size}`));
+}
+
+/** A square for each replica of a large group, darker where it takes more requests. */
+function map(replicas, busiest) {
+  const square = (replica) => {
+    const tone = replica.level === "good" ? `load${Math.ceil((4 * replica.share) / busiest)}` : replica.level;
+    return h(`i.${tone}`, { "data-replica": replica.name, title: `${replica.name}: ${replica.state}, ${percent(replica.share)} of requests` });
+  };
+  return h("div.map", { "aria-hidden": true }, replicas.toSorted((a, b) => byName(a.name, b.name)).map(square));
+}
+
+const limit = ({ used, most, unit }) =>
+  h("div.meter", bar(used / most, used >= 0.9 * most ? "warn" : "plain"), h("span", `${short(used)} of ${short(most)} ${unit}`));
+
+const TENANT_COLUMNS = [
+  ["Tenant", "name", (t) => [h("b", t.name), t.priority && t.priority !== "normal" && h("span.tag", `${t.priority} priority`)]],
+  ["Requests", "number", (t) => count(t.requests)],
+  ["Failed", "number", (t) => h(t.failed ? "span.bad" : "span", count(t.failed))],
+  ["Prompt tokens", "number", (t) => short(t.prompt_tokens)],
+  ["Output tokens", "number", (t) => short(t.output_tokens)],
+  ["Token reuse", "wide", (t) => meter(t.token_reuse, "warm", percent(t.token_reuse))],
+  ["Limits", "limits", (t) => (t.limits.length ? t.limits.map(limit) : h("span.faint", "None"))],
+];
+
+export function drawTenants(status, filter, expanded) {
+  const { tenants, tenant_count: total } = status;
+  document.getElementById("tenant-filter").hidden = !filter && Math.max(total, tenants.length) <= ROWS_SHOWN;
+  if (!status.has_tenants) {
+    return draw("tenants", h("p.card.empty", withCode("Callers are not kept apart: all share one cache. List `tenants` to give each its own.")));
+  }
+  if (!tenants.length) return draw("tenants", h("p.card.empty", filter ? "No tenant matches." : "No tenant has called."));
+  const shown = expanded.has("tenants") ? tenants : tenants.slice(0, ROWS_SHOWN);
+  const which = shown.length < total && !filter ? `The ${shown.length} busiest of ${count(total)}. ` : "";
+  draw(
+    "tenants",
+    h(
+      "div.card.group",
+      h("div.title", h("span.faint", `${which}This router's last minute. Limits by the minute count all routers.`)),
+      table("rows", TENANT_COLUMNS, shown, (tenant) => tenant.name),
+      tenants.length > ROWS_SHOWN && h("button.more", { type: "button", "data-group": "tenants" }, expanded.has("tenants") ? "Show fewer" : `Show ${tenants.length}`),
+    ),
+  );
+}

@@ -1,0 +1,127 @@
+// Asks the router for its figures, and says so when they have gone stale.
+
+import { drawReplicas, drawTenants } from "./fleet.js";
+import { span } from "./format.js";
+import { drawOverview, drawState, drawTiles } from "./overview.js";
+import { drawDecisions, drawRequests } from "./requests.js";
+
+const STALE_AFTER_MS = 3000;
+const GIVE_UP_AFTER_MS = 15_000;
+
+const byId = (id) => document.getElementById(id);
+const [search, onlyFailed, replicaFilter, tenantFilter] = ["search", "only-failed", "replica-filter", "tenant-filter"].map(byId);
+const expanded = new Set();
+
+let status;
+let answeredAt;
+let pointer;
+let searches = 0;
+
+async function ask(path, query) {
+  const reply = await fetch(`${path}?${new URLSearchParams(query)}`, { cache: "no-store", signal: AbortSignal.timeout(GIVE_UP_AFTER_MS) });
+  if (!reply.ok) throw new Error(`${path} answered ${reply.status}`);
+  return reply.json();
+}
+
+function drawTables() {
+  if (!status) return;
+  drawReplicas(status, replicaFilter.value, expanded);
+  drawTenants(status, tenantFilter.value, expanded);
+}
+
+function drawStale() {
+  document.body.classList.add("stale");
+  drawState("bad", "Not answering");
+  byId("stale").hidden = false;
+  byId("stale").textContent = status
+    ? `The router does not answer. These figures are ${span((Date.now() - answeredAt) / 1000)} old.`
+    : "The router does not answer.";
+}
+
+/** A router that is frozen accepts the connection and says nothing, so silence counts as much as an error. */
+async function refresh() {
+  const askedAt = Date.now();
+  const isStale = () => !byId("stale").hidden || Date.now() - askedAt > STALE_AFTER_MS;
+  const watch = setInterval(() => isStale() && drawStale(), 500);
+  try {
+    status = await ask("status", { tenant: tenantFilter.value.trim() });
+  } catch {
+    return drawStale();
+  } finally {
+    clearInterval(watch);
+  }
+  answeredAt = Date.now();
+  document.body.classList.remove("stale");
+  byId("stale").hidden = true;
+  drawOverview(status);
+  drawTiles(status, pointer);
+  drawDecisions(status);
+  drawTables();
+  if (!isReading()) findRequests(false);
+}
+
+/** The list stands still while someone is using it. A lone match is kept current, since it may be running. */
+function isReading() {
+  const list = byId("requests");
+  const selection = getSelection();
+  if (!selection.isCollapsed && list.contains(selection.anchorNode)) return true;
+  if (search.value.trim() && list.querySelectorAll("details").length <= 1) return false;
+  return list.matches(":has([open], :focus-visible)") || (list.matches(":hover") && matchMedia("(hover)").matches && !!list.querySelector("details"));
+}
+
+async function findRequests(isAsked) {
+  const number = ++searches;
+  const query = { q: search.value.trim(), failed: Number(onlyFailed.checked) };
+  const found = await ask("requests", query).catch(() => null);
+  if (!found || number !== searches || (!isAsked && isReading())) return;
+  const isNew = isAsked || !byId("requests").querySelector("details");
+  drawRequests({ ...found, askedAt: Date.now() }, Boolean(query.q || query.failed), Boolean(query.q) && isNew);
+}
+
+async function keepRefreshing() {
+  try {
+    if (!document.hidden || !status) await refresh();
+  } finally {
+    // A large fleet costs the router more to describe, so it is asked less often.
+    setTimeout(keepRefreshing, 1000 + Math.min(2000, 3 * (status?.replicas ?? 0)));
+  }
+}
+
+function followLink() {
+  const id = new URLSearchParams(location.hash.slice(1)).get("request");
+  if (id == null) return;
+  search.value = id;
+  findRequests(true).then(() => search.scrollIntoView({ block: "start" }));
+}
+
+search.addEventListener("input", () => {
+  const text = search.value.trim();
+  history.replaceState(null, "", text ? `#${new URLSearchParams({ request: text })}` : location.pathname);
+  findRequests(true);
+});
+onlyFailed.addEventListener("change", () => findRequests(true));
+replicaFilter.addEventListener("input", drawTables);
+for (const type of ["pointermove", "pointerleave"]) {
+  byId("tiles").addEventListener(type, ({ target, clientX }) => {
+    const box = target.closest(".chart")?.getBoundingClientRect();
+    const before = pointer;
+    pointer = box && { id: target.closest(".tile").id, along: Math.min(1, (clientX - box.left) / box.width) };
+    if (pointer || before) drawTiles(status, pointer);
+  });
+}
+addEventListener("hashchange", followLink);
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.type === "search") return;
+  event.preventDefault();
+  search.focus();
+  search.scrollIntoView({ block: "start" });
+});
+addEventListener("click", ({ target }) => {
+  const { method, group, replica } = target.dataset;
+  if (method != null) byId("method").showModal();
+  if (replica != null) replicaFilter.value = replica;
+  if (group != null && !expanded.delete(group)) expanded.add(group);
+  if (replica != null || group != null) drawTables();
+});
+
+keepRefreshing().then(followLink);
