@@ -14,6 +14,6 @@ FROM ${BASE}
 COPY --from=build /opt/warmroute /opt/warmroute
 ENV PATH=/opt/warmroute/bin:$PATH HF_HOME=/tmp/huggingface WARMROUTE_HOST=0.0.0.0
 USER 65532:65532
-EXPOSE 8000 9000
+EXPOSE 8000 9000 9002 9003
 ENTRYPOINT ["warmroute"]
 CMD ["serve"]

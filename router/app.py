@@ -28,7 +28,7 @@ from router.decision.transfers import Transfers
 from router.fleet.canary import Canary
 from router.fleet.dns import follow_dns
 from router.fleet.fleet import Fleet
-from router.fleet.kubernetes import ServiceWatch
+from router.fleet.kubernetes import discoveries
 from router.fleet.monitor import Monitor
 from router.fleet.server import Endpoint, Server, endpoint_name
 from router.fleet.tokenizer_loader import TokenizerLoader
@@ -52,6 +52,7 @@ from router.tenancy.reloading import Tenants
 from router.tenancy.roster import Source
 
 if TYPE_CHECKING:
+    from router.picker.server import PickerServer
     from router.telemetry.tracing import Tracing
 
 log = logging.getLogger(__name__)
@@ -89,10 +90,7 @@ class Router:
             if settings.redis
             else None
         )
-        self.watches = [
-            ServiceWatch(service, settings.kubernetes, env, self.fleet)
-            for service in settings.kubernetes.services
-        ]
+        self.watches = discoveries(settings.kubernetes, env, self.fleet)
         self.decider = Decider(
             fleet=self.fleet,
             tenants=self.tenants,
@@ -130,6 +128,7 @@ class Router:
             tracing=_tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None,
             recorder=TraceRecorder(settings.record_trace) if settings.record_trace else None,
         )
+        self.picker = None if settings.picker.port is None else self._picker()
         export_gauges(self.metrics, self.decider, self.watches, self.sharing)
         attempts = self.forwarder.attempts
         self.status = StatusPage(self, lambda: [attempt.reply.record for attempt in attempts])
@@ -193,6 +192,9 @@ class Router:
             api_runner = web.ServerRunner(api, shutdown_timeout=0.5)
             self.port = await self._listen(stack, api_runner, settings.port)
             self._api_runner = api_runner
+            if self.picker:
+                await stack.enter_async_context(self.picker.listening())
+                self._spawn(self.picker.run())
             self._start_background_work(http)
             self._spawn(self.proxy.mute_connections.run(api))
             log.info(
@@ -213,6 +215,8 @@ class Router:
         await asyncio.sleep(self._delay_s)
         for site in self._api_runner.sites:
             await site.stop()
+        if self.picker:
+            self.picker.stop_accepting()
         deadline = time.monotonic() + self.settings.shutdown.deadline_s
         while self.decider.limits.in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
@@ -223,6 +227,14 @@ class Router:
             await self.sharing.flush()
         if self.limit_sharing:
             await self.limit_sharing.flush()
+
+    def _picker(self) -> "PickerServer":
+        from router.picker.handler import Picker
+        from router.picker.server import PickerServer
+
+        reports = self.proxy.tracing, self.proxy.recorder
+        picker = Picker(self.settings, self.decider, self.retries, self.watches, *reports)
+        return PickerServer(self.settings, picker, self.why_unready)
 
     async def _paced(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType

@@ -47,6 +47,15 @@ def check_settings(settings: Settings, file: Path | None) -> None:
             Address(settings)
     except ConfigError as error:
         problems.append(str(error))
+    try:
+        if settings.picker.port is not None:
+            from router.picker.server import check_picker
+
+            check_picker(settings)
+    except ImportError:
+        problems.append("picker.port: install warmroute with its `picker` extra")
+    except ConfigError as error:
+        problems.append(str(error))
     if problems:
         raise ConfigError("\n".join(f"{file or 'settings'}: {problem}" for problem in problems))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from router.admin.status.engines import Engines
 from router.decision.decider import Decider
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
-from router.fleet.kubernetes import ServiceWatch
+from router.fleet.kubernetes import Discovery
 from router.fleet.reuse import pages_of
 from router.hints.sharing import Sharing
 from router.routing.dispatch import Dispatcher
@@ -14,7 +14,7 @@ from router.telemetry.metrics import Metrics
 
 
 def export_gauges(
-    metrics: Metrics, decider: Decider, watches: list[ServiceWatch], sharing: Sharing | None
+    metrics: Metrics, decider: Decider, watches: list[Discovery], sharing: Sharing | None
 ) -> None:
     gauge, gauges = metrics.gauge, metrics.gauges
     _export_fleet(metrics, decider.fleet, decider.admission.dispatcher)

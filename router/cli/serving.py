@@ -69,7 +69,7 @@ def serve(
         "log_format": log_format,
     }
     settings = load_settings(config, flags, os.environ)
-    if not (settings.replicas or settings.dns or settings.kubernetes.services):
+    if not (settings.replicas or settings.dns or settings.kubernetes.sources):
         raise ConfigError("There is nothing to route to: give --replica, --dns or --service.")
     check_settings(settings, config)
     tenants = load_tenants(settings, config, flags, os.environ)
@@ -116,7 +116,7 @@ def check_config(
     if show:
         print(settings.model_dump_json(indent=2))
         return
-    sources = len(settings.replicas) + len(settings.dns) + len(settings.kubernetes.services)
+    sources = len(settings.replicas) + len(settings.dns) + len(settings.kubernetes.sources)
     directory = tenants.directory
     callers = f"{len(directory.tenants)} tenant(s)" if directory else "callers not isolated"
     print(f"OK: {sources} source(s) of replicas, policy {settings.policy}, {callers}")

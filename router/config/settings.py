@@ -87,6 +87,10 @@ class KubernetesSettings(Section):
     api_url: str | None = None
     service_account_dir: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
+    @property
+    def sources(self) -> list[str]:
+        return [*self.services, *self.prefill_services, *filter(None, [self.inference_pool])]
+
 
 class RoutingSettings(Section):
     miss_cost: NonNegativeFloat = Tuning.miss_cost

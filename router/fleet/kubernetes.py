@@ -1,139 +1,113 @@
-"""Discovery by a Service's EndpointSlices: list, then watch, and list again after any error."""
+"""Discovery in Kubernetes: by a Service's EndpointSlices, or by an InferencePool's selector."""
 
 import asyncio
-import json
 import logging
-import random
-import ssl
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-import aiohttp
 from yarl import URL
 
-from router.config.base import ConfigError
-from router.config.loading import read_text
 from router.config.settings import KubernetesSettings
 from router.fleet.fleet import Fleet
+from router.fleet.kubernetes_api import Api, Item, Watch
 from router.fleet.server import Endpoint
+from router.routing.splitting import Role
 
 log = logging.getLogger(__name__)
 
-_WATCH_S = 60
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.2, 5.0
+ROLE_LABEL = "llm-d.ai/role"
 
-Slice = dict[str, Any]
-
-
-class _WatchFailed(Exception):
-    pass
+_ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
 
 
-class _Expired(Exception):
-    """410: the API server no longer has the version that we watch from."""
+class _Pod(NamedTuple):
+    uid: str
+    address: str  # empty unless it is ready
+    role: Role
 
 
-class ServiceWatch:
-    def __init__(
-        self, service: str, settings: KubernetesSettings, env: Mapping[str, str], fleet: Fleet
-    ) -> None:
-        self._settings, self._fleet = settings, fleet
-        self._account = settings.service_account_dir
-        if settings.api_url:
-            api = URL(settings.api_url)
-        elif host := env.get("KUBERNETES_SERVICE_HOST"):
-            api = URL.build(scheme="https", host=host, port=int(env["KUBERNETES_SERVICE_PORT"]))
-        else:
-            raise ConfigError("kubernetes.services: this is not a pod; set kubernetes.api_url")
-        namespace, _, self._service = service.rpartition("/")
-        namespace = namespace or settings.namespace or read_text(self._account / "namespace")
-        self._namespace = namespace.strip()
-        self.name = f"{self._namespace}/{self._service}"
-        self._url = api / "apis/discovery.k8s.io/v1/namespaces" / self._namespace / "endpointslices"
-        self._slices: dict[str, Slice] = {}
-        self._complained_of_port = False
-        self.is_connected = False
+class _Pool(NamedTuple):
+    selector: str
+    ports: tuple[int, ...]
+    fails_open: bool
+
+
+class Discovery:
+    """One source of replicas."""
+
+    name: str
+    problem = ""  # what a person has to put right
+    fails_open = False  # its gateway sends requests on by itself while the picker is away
+
+    @property
+    def is_connected(self) -> bool:
+        raise NotImplementedError
 
     async def run(self) -> None:
-        delay, reported = _FIRST_RETRY_S, False
-        while True:
-            try:
-                async with self._session() as http:
-                    version = await self._list(http)
-                    if reported:
-                        log.warning("the Kubernetes API answers again for %s", self.name)
-                    self.is_connected, delay, reported = True, _FIRST_RETRY_S, False
-                    while True:
-                        version = await self._watch(http, version)
-            except _Expired:
-                pass
-            except (
-                _WatchFailed, ConfigError, aiohttp.ClientError, OSError, ValueError, KeyError
-            ) as error:  # fmt: skip
-                if not reported:
-                    cause = str(error) or type(error).__name__
-                    log.warning("cannot watch %s (%s); keeping its last pods", self.name, cause)
-                self.is_connected, reported = False, True
-            await asyncio.sleep(delay * random.uniform(0.5, 1))
-            delay = min(2 * delay, _LONGEST_RETRY_S)
+        raise NotImplementedError
 
-    def _session(self) -> aiohttp.ClientSession:
-        authority = self._account / "ca.crt"
-        tls = ssl.create_default_context(cafile=authority if authority.exists() else None)
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=tls),
-            timeout=aiohttp.ClientTimeout(total=None, connect=5, sock_read=_WATCH_S + 15),
-            read_bufsize=4 << 20,  # an event is one line, and holds a whole slice
+
+def discoveries(
+    settings: KubernetesSettings, env: Mapping[str, str], fleet: Fleet
+) -> list[Discovery]:
+    if not settings.sources:
+        return []
+    api = Api(settings, env)
+    found: list[Discovery] = [
+        *(ServiceWatch(name, "both", settings, api, fleet) for name in settings.services),
+        *(
+            ServiceWatch(name, "prefill", settings, api, fleet)
+            for name in settings.prefill_services
+        ),
+    ]
+    if settings.inference_pool:
+        found.append(PoolWatch(settings.inference_pool, settings, api, fleet))
+    return found
+
+
+class ServiceWatch(Discovery):
+    def __init__(
+        self, service: str, role: Role, settings: KubernetesSettings, api: Api, fleet: Fleet
+    ) -> None:
+        self._role, self._settings, self._fleet = role, settings, fleet
+        self._namespace, service = api.locate(service)
+        self.name = f"{self._namespace}/{service}"
+        self.slices = Watch(
+            api,
+            f"apis/discovery.k8s.io/v1/namespaces/{self._namespace}/endpointslices",
+            {"labelSelector": f"kubernetes.io/service-name={service}"},
+            keep=lambda item: item,
+            on_change=self._publish,
         )
+        # A slice does not carry its pods' labels.
+        self._labelled = _pods(api, self._namespace, ROLE_LABEL, self._publish)
+        self._watches = [self.slices, self._labelled] if settings.pod_roles else [self.slices]
 
-    async def _get(self, http: aiohttp.ClientSession, **query: str) -> aiohttp.ClientResponse:
-        token = read_text(self._account / "token").strip()  # the kubelet rotates it
-        reply = await http.get(
-            self._url,
-            params={"labelSelector": f"kubernetes.io/service-name={self._service}", **query},
-            headers={"Authorization": f"Bearer {token}"},
-        )
-        if reply.status == 410:
-            raise _Expired
-        if reply.status == 403:
-            raise _WatchFailed("403: the service account needs list and watch on endpointslices")
-        if reply.status != 200:
-            raise _WatchFailed(f"the API answered {reply.status}")
-        return reply
+    @property
+    def is_connected(self) -> bool:
+        return all(watch.is_connected for watch in self._watches)
 
-    async def _list(self, http: aiohttp.ClientSession) -> str:
-        async with await self._get(http) as reply:
-            listing = await reply.json()
-        self._slices = {item["metadata"]["name"]: item for item in listing["items"] or ()}
-        if not self._slices:
-            log.warning("Service %s has no EndpointSlice; is that its name?", self.name)
-        self._publish()
-        return str(listing["metadata"]["resourceVersion"])
-
-    async def _watch(self, http: aiohttp.ClientSession, version: str) -> str:
-        query = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_S)}
-        async with await self._get(http, resourceVersion=version, **query) as reply:
-            async for line in reply.content:
-                event = json.loads(line)
-                kind, item = event["type"], event["object"]
-                if kind == "ERROR":
-                    raise _Expired if item.get("code") == 410 else _WatchFailed(item.get("reason"))
-                version = item["metadata"]["resourceVersion"]
-                if kind == "DELETED":
-                    self._slices.pop(item["metadata"]["name"], None)
-                elif kind != "BOOKMARK":
-                    self._slices[item["metadata"]["name"]] = item
-                self._publish()
-        await asyncio.sleep(_FIRST_RETRY_S)  # a server that ends each watch at once is not hammered
-        return version
+    async def run(self) -> None:
+        await asyncio.gather(*(watch.run() for watch in self._watches))
 
     def _publish(self) -> None:
+        """It waits for the roles, but serving without them is better than not serving."""
+        if not self.slices.has_listed or not all(
+            w.has_listed or w.has_failed for w in self._watches
+        ):
+            return
         # A dual-stack pod is in two slices. IPv4 sorts last here, so it wins.
-        slices = sorted(self._slices.values(), key=lambda s: s["addressType"], reverse=True)
+        slices = sorted(self.slices.items.values(), key=lambda s: s["addressType"], reverse=True)
         pods = {endpoint.name: endpoint for s in slices for endpoint in self._endpoints(s)}
         self._fleet.set_endpoints(self.name, pods.values())
+        problem = "" if slices else f"Service {self.name} has no EndpointSlice; is that its name?"
+        for ports in filter(None, (item.get("ports") for item in slices)):
+            if self._port(ports) is None:
+                offered = ", ".join(f"{p.get('name')} ({p.get('port')})" for p in ports)
+                problem = f"set kubernetes.port to one of {self.name}'s ports: {offered}"
+        self.problem = _told_once(problem, self.problem)
 
-    def _endpoints(self, item: Slice) -> Iterable[Endpoint]:
+    def _endpoints(self, item: Item) -> Iterable[Endpoint]:
         port = self._port(item.get("ports") or [])
         for entry in item.get("endpoints") or ():
             conditions, pod = entry.get("conditions") or {}, entry.get("targetRef") or {}
@@ -141,18 +115,108 @@ class ServiceWatch:
             if port and wanted and entry.get("addresses"):
                 address = entry["addresses"][0]
                 url = URL.build(scheme=self._settings.scheme, host=address, port=port)
-                name = f"{self._namespace}/{pod.get('name', address)}"
-                yield Endpoint(name, str(url), pod.get("uid", ""))
+                name = pod.get("name", address)
+                labelled = self._labelled.items.get(name)
+                role = labelled.role if labelled else self._role
+                yield Endpoint(f"{self._namespace}/{name}", str(url), pod.get("uid", ""), role=role)
 
     def _port(self, ports: list[dict[str, Any]]) -> int | None:
         wanted = self._settings.port or "http"
         for port in ports:
             if wanted in (port.get("name"), str(port.get("port"))):
                 return int(port["port"])
-        if len(ports) == 1 and not self._settings.port:
-            return int(ports[0]["port"])
-        if ports and not self._complained_of_port:
-            self._complained_of_port = True
-            offered = ", ".join(f"{p.get('name')} ({p.get('port')})" for p in ports)
-            log.error("set kubernetes.port to one of %s's ports: %s", self.name, offered)
-        return None
+        return int(ports[0]["port"]) if len(ports) == 1 and not self._settings.port else None
+
+
+class PoolWatch(Discovery):
+    """Every target port of every ready pod that the pool selects is a server."""
+
+    def __init__(self, pool: str, settings: KubernetesSettings, api: Api, fleet: Fleet) -> None:
+        self._scheme, self._api, self._fleet = settings.scheme, api, fleet
+        self._namespace, self._pool_name = api.locate(pool)
+        self.name = f"{self._namespace}/inferencepool/{self._pool_name}"
+        self._pools = Watch(
+            api,
+            f"apis/inference.networking.k8s.io/v1/namespaces/{self._namespace}/inferencepools",
+            {"fieldSelector": f"metadata.name={self._pool_name}"},
+            keep=_read_pool,
+            on_change=self._pool_changed,
+        )
+        self._pool: _Pool | None = None
+        self._pods: Watch | None = None
+        self._selector_changed = asyncio.Event()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._pools.is_connected and (self._pods is None or self._pods.is_connected)
+
+    async def run(self) -> None:
+        await asyncio.gather(self._pools.run(), self._follow_pods())
+
+    async def _follow_pods(self) -> None:
+        while True:
+            self._selector_changed.clear()
+            async with asyncio.TaskGroup() as tasks:
+                following = tasks.create_task(self._pods.run()) if self._pods else None
+                await self._selector_changed.wait()
+                if following:
+                    following.cancel()
+
+    def _pool_changed(self) -> None:
+        if not self._pools.has_listed:
+            return
+        before, pool = self._pool, self._pools.items.get(self._pool_name)
+        self._pool, self.fails_open = pool, bool(pool and pool.fails_open)
+        if (before and before.selector) != (pool and pool.selector):
+            self._pods = pool and _pods(self._api, self._namespace, pool.selector, self._publish)
+            self._selector_changed.set()
+        missing = f"InferencePool {self._namespace}/{self._pool_name} does not exist"
+        self.problem = _told_once("" if pool else missing, self.problem)
+        self._publish()
+
+    def _publish(self) -> None:
+        """After a change of selector, the old pods stay until the new ones are known."""
+        if self._pool is None or self._pods is None:
+            self._fleet.set_endpoints(self.name, ())
+        elif self._pods.has_listed:
+            self._fleet.set_endpoints(
+                self.name, self._endpoints(self._pods.items, self._pool.ports)
+            )
+
+    def _endpoints(self, pods: Mapping[str, _Pod], ports: tuple[int, ...]) -> Iterable[Endpoint]:
+        for name, pod in pods.items():
+            for port in ports if pod.address else ():
+                url = URL.build(scheme=self._scheme, host=pod.address, port=port)
+                suffix = f":{port}" if len(ports) > 1 else ""
+                yield Endpoint(
+                    f"{self._namespace}/{name}{suffix}", str(url), pod.uid, role=pod.role
+                )
+
+
+def _pods(api: Api, namespace: str, selector: str, on_change: Callable[[], None]) -> Watch:
+    path = f"api/v1/namespaces/{namespace}/pods"
+    return Watch(api, path, {"labelSelector": selector}, _read_pod, on_change)
+
+
+def _read_pod(item: Item) -> _Pod:
+    metadata, status = item["metadata"], item.get("status") or {}
+    conditions = {c["type"]: c["status"] for c in status.get("conditions") or ()}
+    is_ready = conditions.get("Ready") == "True" and "deletionTimestamp" not in metadata
+    role = _ROLES.get((metadata.get("labels") or {}).get(ROLE_LABEL, ""), "both")
+    return _Pod(metadata["uid"], status.get("podIP", "") if is_ready else "", role)
+
+
+def _read_pool(item: Item) -> _Pool:
+    spec = item["spec"]
+    labels = sorted(spec["selector"]["matchLabels"].items())
+    return _Pool(
+        ",".join(f"{label}={value}" for label, value in labels),
+        tuple(port["number"] for port in spec["targetPorts"]),
+        (spec.get("endpointPickerRef") or {}).get("failureMode") == "FailOpen",
+    )
+
+
+def _told_once(problem: str, before: str) -> str:
+    if problem and problem != before:
+        log.warning("%s", problem)
+    return problem

@@ -215,7 +215,7 @@ async def test_a_pod_deleted_while_the_watch_is_down_leaves_the_fleet(cluster, s
     await until(lambda: pods_of(router) == {"a"})
 
     # The restarted API server has no history, so a watch from an old version gets a real 410.
-    watch, listed = router.app.watches[0], []
+    watch, listed = router.app.watches[0].slices, []
     list_now = watch._list
 
     async def list_stale_once(http):

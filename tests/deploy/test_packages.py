@@ -27,9 +27,8 @@ def test_the_images_pins_meet_the_projects_bounds():
         for r in map(Requirement, filter(None, (x.partition("#")[0].strip() for x in lines)))
     }
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for need in map(
-        Requirement, project["dependencies"] + project["optional-dependencies"]["otel"]
-    ):
+    extras = project["optional-dependencies"]
+    for need in map(Requirement, project["dependencies"] + extras["otel"] + extras["picker"]):
         assert pins[need.name] in need.specifier
 
 

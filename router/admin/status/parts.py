@@ -5,7 +5,7 @@ from typing import Protocol
 from router.config.settings import Settings
 from router.decision.decider import Decider
 from router.fleet.fleet import Fleet
-from router.fleet.kubernetes import ServiceWatch
+from router.fleet.kubernetes import Discovery
 from router.hints.sharing import Sharing
 from router.routing.dispatch import Dispatcher
 from router.telemetry.usage_log import UsageLog
@@ -17,7 +17,7 @@ class Parts(Protocol):
     decider: Decider
     dispatcher: Dispatcher
     sharing: Sharing | None
-    watches: list[ServiceWatch]
+    watches: list[Discovery]
     usage_log: UsageLog | None
 
     def why_unready(self) -> str: ...

@@ -1,0 +1,190 @@
+"""Takes one call from a gateway: asks for a decision, hands it over, and reports the request.
+
+The gateway sends a request's headers, then its body, and waits. The picker answers both only once
+it has decided, so a request that is queued or held is one whose answer has not been written yet.
+The call stays open while the reply passes through it, and whatever ends the call settles the
+decision. A call that ends cleanly with no answer would let the request through unsalted, so every
+failure is either a refusal or an error.
+"""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import grpc
+from multidict import CIMultiDict
+
+from router.api.errors import ApiError
+from router.api.headers import REQUEST_ID, request_id
+from router.api.routes import MODELS, Api, Route, find_route
+from router.config.settings import Settings
+from router.decision.decider import Decider
+from router.decision.decision import Decision
+from router.decision.request import Request
+from router.decision.retries import Retries
+from router.fleet.kubernetes import Discovery
+from router.picker import messages
+from router.picker.call import Call, OwnReply
+from router.picker.destinations import BALANCER, DESTINATION, Destinations, subset_in
+from router.picker.headers import upstream_changes
+from router.picker.messages import Message
+from router.picker.relay import Relay, pass_on
+from router.picker.upload import read_body
+from router.telemetry.record import Record
+from router.telemetry.recorder import TraceRecorder
+
+if TYPE_CHECKING:
+    from router.telemetry.tracing import Tracing
+
+log = logging.getLogger(__name__)
+
+_JSON = {"Content-Type": "application/json"}
+
+
+class Picker:
+    def __init__(
+        self,
+        settings: Settings,
+        decider: Decider,
+        retries: Retries,
+        discoveries: Sequence[Discovery],
+        tracing: "Tracing | None",
+        recorder: TraceRecorder | None,
+    ) -> None:
+        self._decider, self._discoveries = decider, discoveries
+        self._tracing, self._recorder = tracing, recorder
+        self.calls: set[asyncio.Task[Any]] = set()
+        key, fleet = settings.upstream_api_key, decider.fleet
+        self._router_key = key.get_secret_value() if key else ""
+        self._upload_timeout_s = settings.timeouts.upload_s
+        self._destinations = Destinations(
+            fleet, decider.admission.dispatcher, settings.retries.attempts
+        )
+        self._relay = Relay(
+            fleet, retries, self._destinations, self._router_key.encode(), settings.decision_headers
+        )
+
+    async def process(self, unused_messages: object, context: Any) -> None:
+        call, task = Call(context), asyncio.current_task()
+        assert task
+        self.calls.add(task)
+        try:
+            try:
+                await self._handle(call, await call.read_headers("request_headers"))
+            except OwnReply as own:
+                await pass_on(call, own.message)
+            except ApiError as error:
+                await call.write(_refusal(error, "openai", {}))
+        except ConnectionError:
+            context.set_code(grpc.StatusCode.ABORTED)
+        finally:
+            self.calls.discard(task)
+
+    async def _handle(self, call: Call, opening: Message) -> None:
+        headers = CIMultiDict(messages.headers_in(opening.request_headers))
+        record = Record(request_id(headers), time.monotonic())
+        span, traceparent = self._tracing.start(headers) if self._tracing else (None, "")
+        route, response_id = find_route(headers.get(":path", "").partition("?")[0])
+        try:
+            self._check_gateway(opening, headers)
+            request = self._request(call, headers, record, route, response_id)
+            request.subset = subset_in(opening)
+            await self._serve(call, request, traceparent)
+        except ApiError as error:
+            await _refuse(call, record, _api_of(route, headers), error)
+        except (ConnectionError, OwnReply):
+            raise
+        except Exception:
+            log.exception("request %s met a fault in the router", record.request_id)
+            fault = ApiError(500, "router_fault", "The router failed; its log has the request id.")
+            await _refuse(call, record, _api_of(route, headers), fault)
+        finally:
+            record.total_s = time.monotonic() - record.started_at
+            self._decider.reporter.finished(record)
+            if self._tracing and span:
+                self._tracing.finish(span, record)
+
+    def _check_gateway(self, opening: Message, headers: CIMultiDict[str]) -> None:
+        modes = opening.protocol_config
+        is_duplex = modes.request_body_mode == modes.response_body_mode == messages.FULL_DUPLEX
+        if ":path" not in headers or (opening.HasField("protocol_config") and not is_duplex):
+            message = "The gateway must send the path, and both bodies as FULL_DUPLEX_STREAMED."
+            raise ApiError(500, "gateway_unsupported", message)
+        # Going unready instead would be the very failure that opens the gateway.
+        if self._decider.tenants.are_configured and any(d.fails_open for d in self._discoveries):
+            message = "With tenants, the InferencePool's failureMode must be FailClose."
+            raise ApiError(503, "fail_open", message)
+
+    def _request(
+        self,
+        call: Call,
+        headers: CIMultiDict[str],
+        record: Record,
+        route: Route | None,
+        response_id: str,
+    ) -> Request:
+        if route is None:
+            raise ApiError(404, "unknown_route", "The router does not offer this route.")
+        record.route = route.path
+        if headers.get(":method") != route.method:
+            raise ApiError(405, "wrong_method", f"{route.path} takes {route.method}.", route.method)
+        encoding = headers.get("Content-Encoding", "")
+        upload = partial(read_body, call, encoding, self._upload_timeout_s)
+        return Request(route, headers, upload, record, call.gateway_address, response_id)
+
+    async def _serve(self, call: Call, request: Request, traceparent: str) -> None:
+        record, sends_body = request.record, call.has_body_to_come
+        if request.route is MODELS and (cards := self._decider.list_models(request)) is not None:
+            record.status = 200
+            listing = b'{"object":"list","data":[%b]}' % b",".join(cards)
+            await call.write(
+                messages.answer(200, {**_JSON, REQUEST_ID: record.request_id}, listing)
+            )
+            return
+        decision = await self._decider.decide(request)
+        try:
+            if call.has_body_to_come:
+                await read_body(call, "", self._upload_timeout_s, None)
+            await self._hand_over(call, decision, traceparent, sends_body)
+            await self._relay.run(call, decision)
+        finally:
+            decision.settle()
+            if self._recorder:
+                self._recorder.write(record, decision.parsed.prompt.chain)
+
+    async def _hand_over(
+        self, call: Call, decision: Decision, traceparent: str, sends_body: bool
+    ) -> None:
+        parts = decision.body_parts().copy()
+        to_set, to_remove = upstream_changes(
+            decision, sum(map(len, parts)), self._router_key, traceparent
+        )
+        to_set[DESTINATION] = to_try = self._destinations.to_try(decision)
+        metadata = {BALANCER: {DESTINATION: to_try}}
+        await call.write(messages.change_headers("request_headers", to_set, to_remove, metadata))
+        if sends_body:
+            for part in parts[:-1]:
+                await call.write_body("request_body", part, is_last=False)
+            await call.write_body("request_body", parts[-1] if parts else b"", is_last=True)
+        decision.body.drop()  # only the gateway can try again now
+
+
+def _api_of(route: Route | None, headers: CIMultiDict[str]) -> Api:
+    if route and route is not MODELS:
+        return route.api
+    return "messages" if "anthropic-version" in headers else "openai"
+
+
+async def _refuse(call: Call, record: Record, api: Api, error: ApiError) -> None:
+    """If the reply has begun, the gateway cuts the client's connection."""
+    record.status, record.error = error.status, error.code
+    await call.write(_refusal(error, api, {REQUEST_ID: record.request_id}))
+
+
+def _refusal(error: ApiError, api: Api, headers: dict[str, str]) -> Message:
+    body = json.dumps(error.body(api)).encode()
+    return messages.answer(error.status, {**_JSON, **error.headers, **headers}, body, error.code)
