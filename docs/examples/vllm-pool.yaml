@@ -5,6 +5,10 @@ metadata:
   name: vllm
 spec:
   replicas: 3
+  # An old pod goes first and frees its GPU, so a rollout needs no spare one.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  progressDeadlineSeconds: 2100  # as long as a pod may take to stop and the next to start
   selector:
     matchLabels: {app: vllm}
   template:
@@ -40,7 +44,8 @@ spec:
             timeoutSeconds: 5
           lifecycle:
             preStop:
-              sleep: {seconds: 5}  # for the routers to see that the pod is terminating
+              exec:
+                command: [sleep, "5"]  # for the routers to see that the pod is terminating
           resources:
             limits: {nvidia.com/gpu: 1}
           securityContext:

@@ -2,14 +2,33 @@
 image:
   repository: ""
   tag: ""  # the chart's appVersion by default
+  digest: ""  # sha256:..., which wins over the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+nameOverride: ""
+fullnameOverride: ""
+commonLabels: {}  # on every object and pod, and in no selector
+
 vllm:
-  service: ""
-  moreServices: []  # for several pools behind one router; all in the release's namespace
+  service: ""  # `name`, or `namespace/name`; not needed with picker.enabled
+  moreServices: []  # for several pools behind one router
+  prefillServices: []  # pools that only prefill; see docs/transfers.md
+  podRoles: false  # or take each pod's role from its llm-d.ai/role label
+  namespace: ""  # for bare names; the release's by default
   port: ""  # the slice's port name or number; needed if there are several and none is `http`
   apiKeySecret: {name: "", key: api-key}  # the replicas' --api-key
+
+# Makes the routers the endpoint picker of an InferencePool; see docs/gateway.md.
+picker:
+  enabled: false
+  podLabels: {}  # the labels of your vLLM pods, in the release's namespace
+  targetPorts: [8000]
+  failureMode: FailClose  # FailOpen goes round the routers while they are away; not with tenants
+  existingPool: ""  # an InferencePool of your own, in place of the three values above
+  tls: true
+  tlsSecret: ""  # a kubernetes.io/tls Secret; the certificate is self-signed without one
+  verifyGateway: false  # admits only gateways with a certificate from that Secret's ca.crt
 
 replicaCount: 2
 # A router is one process on one core. A CPU limit would throttle it in bursts, so there is none.
@@ -27,6 +46,22 @@ podDisruptionBudget:
 shutdown:
   delaySeconds: 5  # still accepting, while the cluster stops sending
   deadlineSeconds: 120  # for streams to finish
+serviceAccount:
+  create: true
+  name: ""  # the release's full name by default
+  annotations: {}
+rbac:
+  create: true
+# These two apply to every pod of the chart. On OpenShift, set runAsUser and runAsGroup to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
 nodeSelector: {}
 tolerations: []
 affinity: {}
@@ -50,6 +85,7 @@ saltSecret:
   # Generated and kept across upgrades. GitOps tools cannot read it back, so give them your own.
   existingSecret: ""
   key: salt-secret
+  previousKey: ""  # during a rotation: the key, in the same Secret, of the secret before
 
 tokenizer:
   huggingFaceTokenSecret: {name: "", key: token}
@@ -73,6 +109,13 @@ service:
   type: ClusterIP
   port: 80
   annotations: {}
+  loadBalancerSourceRanges: []
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  # No limit, since an answer may stream for an hour. Set it to null for GKE, which rejects it.
+  timeouts: {request: 0s}
 ingress:
   enabled: false
   className: ""
@@ -85,14 +128,12 @@ ingress:
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"
     nginx.ingress.kubernetes.io/proxy-send-timeout: "3600"
     nginx.ingress.kubernetes.io/proxy-body-size: 64m
-httpRoute:
-  enabled: false
-  parentRefs: []
-  hostnames: []
 
 networkPolicy:
   enabled: false
-  vllmPodLabels: {}  # required when enabled: the pods that only the routers may reach
+  # The pods that only the routers may reach, prefillers included. picker.podLabels by default.
+  vllmPodLabels: {}
+  gatewayFrom: []  # required with the picker: the gateway's pods, which reach it and vLLM
   # NetworkPolicy peers, such as Prometheus, that may reach the admin port. Empty admits nobody.
   adminFrom: []
   # Peers that may also reach vLLM. Its metrics share the API's port, so they go round the salt.

@@ -67,3 +67,91 @@ tests:
           - exp_labels: {job: r, severity: warning}
             exp_annotations:
               summary: A router cannot use Redis. Requests are served, with less reuse.
+  - interval: 1m
+    input_series:
+      - series: 'warmroute_requests_total{job="r",status="200"}'
+        values: 0+100x40
+      - series: 'warmroute_requests_total{job="r",status="429"}'
+        values: 0+100x40
+      - series: 'warmroute_requests_total{job="r",status="503"}'
+        values: 0+5x20 130+30x19
+    alert_rule_test:
+      - {alertname: WarmrouteErrorsHigh, eval_time: 19m, exp_alerts: []}
+      - alertname: WarmrouteErrorsHigh
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {job: r, severity: critical}
+            exp_annotations:
+              summary: Over 5% of requests end in a server error. warmroute_errors_total and the log name the cause.
+  - interval: 1m
+    input_series:
+      - series: 'warmroute_first_token_seconds_bucket{job="r",model="m",le="8.0"}'
+        values: 0+98x30 3020+80x39
+      - series: 'warmroute_first_token_seconds_bucket{job="r",model="m",le="15.0"}'
+        values: 0+100x70
+      - series: 'warmroute_first_token_seconds_bucket{job="r",model="m",le="+Inf"}'
+        values: 0+100x70
+      - series: 'warmroute_first_token_seconds_count{job="r",model="m"}'
+        values: 0+100x70
+    alert_rule_test:
+      - {alertname: WarmrouteFirstTokenSlow, eval_time: 29m, exp_alerts: []}
+      - alertname: WarmrouteFirstTokenSlow
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {job: r, severity: warning, model: m}
+            exp_annotations:
+              summary: Over 5% of streams wait more than 8 s for their first token. Add replicas, or look for lost reuse.
+  - interval: 1m
+    input_series:
+      - series: 'warmroute_requests_total{job="r",status="200"}'
+        values: 0+100x70
+      - series: 'warmroute_queue_wait_seconds_sum{job="r"}'
+        values: 0+50x30 1800+300x39
+    alert_rule_test:
+      - {alertname: WarmrouteQueueing, eval_time: 29m, exp_alerts: []}
+      - alertname: WarmrouteQueueing
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {job: r, severity: warning}
+            exp_annotations:
+              summary: Requests wait over a second on average in the routers' queues, or are refused by them. Add replicas.
+  - interval: 1m
+    input_series:
+      - series: 'warmroute_errors_total{job="r",code="invalid_api_key"}'
+        values: 0+9x70
+      - series: 'warmroute_errors_total{job="r",code="queue_full"}'
+        values: 0x10 40x20 45+5x30
+    alert_rule_test:
+      - {alertname: WarmrouteQueueing, eval_time: 29m, exp_alerts: []}
+      - alertname: WarmrouteQueueing
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {job: r, severity: warning}
+            exp_annotations:
+              summary: Requests wait over a second on average in the routers' queues, or are refused by them. Add replicas.
+  - interval: 1m
+    input_series:
+      - series: 'warmroute_tenants_stale{job="r",pod="a"}'
+        values: 0x30
+      - series: 'warmroute_tenants_stale{job="r",pod="b"}'
+        values: 0x5 1x2 0x5 1x15
+    alert_rule_test:
+      - {alertname: WarmrouteTenantsStale, eval_time: 12m, exp_alerts: []}
+      - alertname: WarmrouteTenantsStale
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: r, severity: warning}
+            exp_annotations:
+              summary: An edit of the tenants was not applied, so a revoked key may still work. The log says why.
+  - interval: 1m
+    input_series:
+      - series: 'warmroute_route_closed{job="r",replica="a",route="/v1/messages"}'
+        values: _x10 1x15
+    alert_rule_test:
+      - {alertname: WarmrouteRouteClosed, eval_time: 12m, exp_alerts: []}
+      - alertname: WarmrouteRouteClosed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: r, severity: warning, route: /v1/messages}
+            exp_annotations:
+              summary: A replica does not honour cache_salt on this route, so tenants cannot use it there. Upgrade vLLM.

@@ -3,11 +3,16 @@ import subprocess
 import pytest
 import yaml
 
+from helm import config_schema
+from router.config.loading import load_settings
 from tests.rig import ROOT
 from tests.rig.programs import program
 
 CHART = ROOT / "helm" / "warmroute"
 REQUIRED = ("image.repository=example.com/warmroute", "vllm.service=vllm")
+PICKER = "picker.enabled=true,picker.podLabels.app=vllm"
+ROUTE = "httpRoute.enabled=true,httpRoute.parentRefs[0].name=g"
+FROM = "networkPolicy.gatewayFrom[0].podSelector.matchLabels.app=gateway"
 
 
 def helm(*arguments, settings=()):
@@ -17,10 +22,22 @@ def helm(*arguments, settings=()):
     )
 
 
-def render(*settings):
-    result = helm("template", "warmroute", settings=settings)
+def render(*settings, options=()):
+    result = helm("template", "warmroute", *options, settings=settings)
     assert result.returncode == 0, result.stderr
-    return {(d["kind"], d["metadata"]["name"]): d for d in yaml.safe_load_all(result.stdout) if d}
+    found = [document for document in yaml.safe_load_all(result.stdout) if document]
+    return {(d["kind"], d["metadata"]["name"]): d for d in found}
+
+
+def settings_of(objects, folder):
+    (folder / "config.yaml").write_text(objects["ConfigMap", "warmroute"]["data"]["config.yaml"])
+    return load_settings(folder / "config.yaml", {}, {"WARMROUTE_SALT_SECRET": "s" * 32})
+
+
+def pods_in(objects):
+    """Each pod's template."""
+    found = [o for (kind, _), o in objects.items() if kind in ("Deployment", "Pod")]
+    return [o["spec"].get("template", o) for o in found]
 
 
 def test_lint_passes():
@@ -37,6 +54,14 @@ def test_lint_passes():
         ("config.salt_secret=x", "would be stored in a ConfigMap"),
         ("networkPolicy.enabled=true", "labels of your vLLM pods"),
         ("redis.bundled=false,redis.externalUrl=redis://:pw@r", "Leave the password out"),
+        ("config.queue.max_wait=3", "'max_wait' not allowed"),
+        ("config.queue.max_wait_s=30s", "max_wait_s"),
+        ("config.replicas[0].uri=a", "'uri' not allowed"),
+        ("image.digest=latest", "digest"),
+        ("picker.enabled=true", "picker.podLabels"),
+        (f"{PICKER},picker.failureMode=FailOpen,tenants.existingSecret=t", "must be FailClose"),
+        (f"{PICKER},vllm.namespace=models", "share a namespace"),
+        (f"{PICKER},networkPolicy.enabled=true", "gatewayFrom"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(setting, message):
@@ -90,3 +115,108 @@ def test_the_service_monitor_and_alerts_meet_the_admin_service():
     assert all(
         'job="warmroute-admin"' in rule["expr"] and ".+" not in rule["expr"] for rule in rules
     )
+
+
+def test_the_schema_knows_todays_settings():
+    stale = "run `uv run python helm/config_schema.py`"
+    assert config_schema.SCHEMA.read_text() == config_schema.current(), stale
+
+
+def test_config_takes_settings_in_every_form_that_the_router_does(tmp_path):
+    config = {
+        "aliases": {"claude-*": "m", "chat": {"m": "90%", "m2": 10}},
+        "usage_log": "-",
+        "replicas": ["a:1", {"url": "b:1", "weight": "2", "role": "prefill"}],
+        "dns": "c:1,d:1",
+        "models": {"m": {"chat_template_kwargs": {"any": True}}},
+        "queue": {"max_wait_s": None},
+        "limits": {"body_bytes": 128 << 20},
+        "kv_transfer": {"pulls": True},
+        "canary": None,
+    }
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump({"config": config}))
+    settings = settings_of(render(options=["-f", tmp_path / "values.yaml"]), tmp_path)
+    assert settings.aliases["chat"] == {"m": 90, "m2": 10} and len(settings.dns) == 2
+    assert settings.limits.body_bytes == 128 << 20 and str(settings.usage_log) == "-"
+
+
+def test_names_labels_accounts_and_security_can_be_set_as_reviewers_expect():
+    digest = "sha256:" + "ab" * 32
+    objects = render(
+        f"image.digest={digest},fullnameOverride=llm,nameOverride=lb,commonLabels.team=ml",
+        "podSecurityContext.runAsUser=null,podSecurityContext.runAsGroup=null",
+        "securityContext.readOnlyRootFilesystem=false",
+        "serviceAccount.name=given,serviceAccount.annotations.role=r",
+        "service.type=LoadBalancer,service.loadBalancerSourceRanges[0]=192.0.2.0/24",
+        f"{ROUTE},httpRoute.timeouts=null,monitoring.dashboard.enabled=true",
+    )
+    assert all(name.startswith("llm") or kind == "ServiceAccount" for kind, name in objects)
+    for labelled in (*objects.values(), *pods_in(objects)):
+        labels = labelled["metadata"]["labels"]
+        assert (labels["team"], labels["app.kubernetes.io/name"]) == ("ml", "lb")
+    for pod in pods_in(objects):
+        assert pod["spec"]["securityContext"].keys() == {"runAsNonRoot", "seccompProfile"}
+        assert pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"] is False
+    deployment = objects["Deployment", "llm"]["spec"]
+    pod = deployment["template"]["spec"]
+    assert "team" not in deployment["selector"]["matchLabels"]
+    assert pod["containers"][0]["image"] == f"example.com/warmroute@{digest}"
+    assert pod["serviceAccountName"] == objects["RoleBinding", "llm"]["subjects"][0]["name"]
+    assert objects["ServiceAccount", "given"]["metadata"]["annotations"] == {"role": "r"}
+    assert objects["Service", "llm"]["spec"]["loadBalancerSourceRanges"] == ["192.0.2.0/24"]
+    assert "timeouts" not in objects["HTTPRoute", "llm"]["spec"]["rules"][0]
+
+
+def test_an_account_and_rights_of_the_users_own_replace_the_charts():
+    objects = render("serviceAccount.create=false,serviceAccount.name=own,rbac.create=false")
+    assert not {kind for kind, _ in objects} & {"ServiceAccount", "Role", "RoleBinding"}
+    assert pods_in(objects)[0]["spec"]["serviceAccountName"] == "own"
+
+
+def test_in_picker_mode_the_route_leads_to_the_pool_and_only_the_gateway_to_the_picker(tmp_path):
+    objects = render(
+        f"{PICKER},{ROUTE},{FROM},networkPolicy.enabled=true,service.type=LoadBalancer",
+        "picker.tlsSecret=tls,picker.verifyGateway=true",
+    )
+    (backend,) = objects["HTTPRoute", "warmroute"]["spec"]["rules"][0]["backendRefs"]
+    reference = objects[backend["kind"], backend["name"]]["spec"]["endpointPickerRef"]
+    service = objects["Service", reference["name"]]["spec"]
+    assert reference["failureMode"] == "FailClose" and "type" not in service
+    assert service["ports"][0]["port"] == reference["port"]["number"]
+    settings = settings_of(objects, tmp_path)
+    assert settings.kubernetes.sources == [backend["name"]]
+    mounts = pods_in(objects)[0]["spec"]["containers"][0]["volumeMounts"]
+    assert str(settings.picker.client_ca_file.parent) in [mount["mountPath"] for mount in mounts]
+    gateway = {"podSelector": {"matchLabels": {"app": "gateway"}}}
+    rules = objects["NetworkPolicy", "warmroute"]["spec"]["ingress"]
+    assert [r.get("from") for r in rules if {"port": "picker"} in r["ports"]] == [[gateway]]
+    assert gateway in objects["NetworkPolicy", "warmroute-vllm"]["spec"]["ingress"][0]["from"]
+
+
+def test_prefillers_in_another_namespace_are_guarded_there_and_reach_the_decoders(tmp_path):
+    objects = render(
+        "vllm.prefillServices[0]=big/prefill",
+        "networkPolicy.enabled=true,networkPolicy.vllmPodLabels.app=vllm",
+    )
+    assert settings_of(objects, tmp_path).kubernetes.prefill_services == ["big/prefill"]
+    policy = objects["NetworkPolicy", "default.warmroute-vllm"]
+    routers, peers = policy["spec"]["ingress"][0]["from"]
+    assert policy["metadata"]["namespace"] == "big"
+    assert routers["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": "default"}
+    assert peers["podSelector"] == policy["spec"]["podSelector"]
+    assert peers["namespaceSelector"]["matchExpressions"][0]["values"] == ["default", "big"]
+
+
+def test_the_scaling_example_finds_the_routers_of_any_release_with_the_default_values():
+    text = (ROOT / "docs" / "examples" / "keda.yaml").read_text()
+    monitor, scaler = yaml.safe_load_all(text)
+    rendered = yaml.safe_load_all(helm("template", "any-name").stdout)
+    pods = [d["spec"]["template"] for d in rendered if d and d["kind"] == "Deployment"]
+    wanted = monitor["spec"]["selector"]["matchLabels"].items()
+    (pod,) = (pod for pod in pods if wanted <= pod["metadata"]["labels"].items())
+    (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
+    assert endpoint["port"] in [port["name"] for port in pod["spec"]["containers"][0]["ports"]]
+    kept, namespace = endpoint["metricRelabelings"][0]["regex"], monitor["metadata"]["namespace"]
+    trigger = scaler["spec"]["triggers"][0]["metadata"]
+    assert f'{kept}{{namespace="{namespace}"}}' in trigger["query"]
+    assert trigger["ignoreNullValues"] == "false"

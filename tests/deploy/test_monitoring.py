@@ -32,7 +32,10 @@ async def test_every_query_finds_data_in_a_real_prometheus(stack, redis, tmp_pat
     job = {
         "job_name": "warmroute-admin",
         "scrape_interval": "1s",
-        "static_configs": [{"targets": targets}],
+        "static_configs": [
+            {"targets": [target], "labels": {"namespace": "default", "pod": target}}
+            for target in targets
+        ],
     }
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
     panels = json.loads((FILES / "dashboard.json").read_text())["panels"]
@@ -40,12 +43,13 @@ async def test_every_query_finds_data_in_a_real_prometheus(stack, redis, tmp_pat
     queries = {
         q.replace("$job", "warmroute-admin").replace("$__rate_interval", "1m") for q in queries
     }
-    queries.add(
-        yaml.safe_load((ROOT / "docs" / "examples" / "keda.yaml").read_text())["spec"]["triggers"][
-            0
-        ]["metadata"]["query"]
-    )
-    queries |= set(re.findall(r"warmroute_\w+", (FILES / "alerts.yaml").read_text()))
+    _, scaler = yaml.safe_load_all((ROOT / "docs" / "examples" / "keda.yaml").read_text())
+    queries.add(scaler["spec"]["triggers"][0]["metadata"]["query"])
+    # Some series exist only in trouble, so the alerts' metrics are looked up by their declarations.
+    page = (await routers[0].admin("/metrics")).body.decode()
+    alerts = (FILES / "alerts.yaml").read_text()
+    used = {re.sub("_(bucket|sum|count)$", "", n) for n in re.findall(r"warmroute_\w+", alerts)}
+    assert used <= set(re.findall(r"# TYPE (\S+)", page))
     (port,) = processes.free_ports(1)
 
     async def all_answered():

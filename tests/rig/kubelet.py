@@ -77,9 +77,9 @@ class Kubelet:
                       "conditions": [{"type": "Ready", "status": "True"}]}  # fmt: skip
             await self.api(f"pods/{name}/status", "PATCH", {"status": status})
             await deleted.wait()
-            await asyncio.sleep(
-                container.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
-            )
+            if hook := container.get("lifecycle", {}).get("preStop"):
+                stopping = await asyncio.create_subprocess_exec(*hook["exec"]["command"])
+                assert await stopping.wait() == 0
             process.terminate()
             while process.poll() is None:
                 await asyncio.sleep(0.1)

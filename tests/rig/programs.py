@@ -18,6 +18,7 @@ _PACKAGES = {
     "kube-apiserver": "kubernetes-server=1.34",
     "kube-controller-manager": "kubernetes-server=1.34",
     "etcd": "etcd",
+    "traefik": "traefik=3",
 }
 
 

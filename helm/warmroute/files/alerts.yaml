@@ -45,3 +45,41 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A router cannot use Redis. Requests are served, with less reuse.
+      - alert: WarmrouteErrorsHigh
+        expr: |
+          sum by (namespace, job) (rate(warmroute_requests_total{job=~".+", status=~"5.."}[5m]))
+          / (sum by (namespace, job) (rate(warmroute_requests_total{job=~".+"}[5m])) > 0.1)
+          > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 5% of requests end in a server error. warmroute_errors_total and the log name the cause.
+      - alert: WarmrouteFirstTokenSlow
+        expr: |
+          histogram_quantile(0.95, sum by (namespace, job, model, le) (rate(warmroute_first_token_seconds_bucket{job=~".+"}[10m]))) > 8
+          and sum by (namespace, job, model) (rate(warmroute_first_token_seconds_count{job=~".+"}[10m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of streams wait more than 8 s for their first token. Add replicas, or look for lost reuse.
+      - alert: WarmrouteQueueing
+        expr: |
+          sum by (namespace, job) (rate(warmroute_queue_wait_seconds_sum{job=~".+"}[10m]))
+          / (sum by (namespace, job) (rate(warmroute_requests_total{job=~".+"}[10m])) > 0.1) > 1
+          or sum by (namespace, job) (rate(warmroute_errors_total{job=~".+", code=~"queue_full|queue_timeout"}[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests wait over a second on average in the routers' queues, or are refused by them. Add replicas.
+      - alert: WarmrouteTenantsStale
+        expr: max by (namespace, job) (warmroute_tenants_stale{job=~".+"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: An edit of the tenants was not applied, so a revoked key may still work. The log says why.
+      - alert: WarmrouteRouteClosed
+        expr: max by (namespace, job, route) (warmroute_route_closed{job=~".+"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica does not honour cache_salt on this route, so tenants cannot use it there. Upgrade vLLM.

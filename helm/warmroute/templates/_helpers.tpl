@@ -1,28 +1,73 @@
+{{/*
+`helm upgrade --reuse-values` keeps the defaults of the chart that was installed, so a value that
+0.1.0 lacked may be missing, with its whole section. Such values are read with `dig` or parentheses.
+*/}}
+{{- define "warmroute.hasOldDefaults" -}}
+{{- if not (hasKey .Values "nameOverride") }}true{{ end -}}
+{{- end }}
+
 {{- define "warmroute.name" -}}
-{{- $name := contains .Chart.Name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) -}}
-{{- $name | trunc 52 | trimSuffix "-" -}}
+{{- $base := .Values.nameOverride | default .Chart.Name -}}
+{{- $name := contains $base .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $base) -}}
+{{- .Values.fullnameOverride | default $name | trunc 52 | trimSuffix "-" -}}
 {{- end }}
 
 {{/* Takes the root and a component's name. */}}
 {{- define "warmroute.selector" -}}
-app.kubernetes.io/name: warmroute
+app.kubernetes.io/name: {{ (first .).Values.nameOverride | default "warmroute" | quote }}
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{/* Takes the root, a suffix for the name, and a component's name. Ends inside `labels`. */}}
+{{/* Takes the root, a component's name and more labels. Those that selectors use always win. */}}
+{{- define "warmroute.labels" -}}
+{{- $own := include "warmroute.selector" (initial .) | fromYaml -}}
+{{- merge $own (last . | default dict) ((first .).Values.commonLabels | default dict) | toYaml -}}
+{{- end }}
+
+{{/* Takes the root, a suffix for the name, a component's name, and perhaps {labels, namespace}. */}}
 {{- define "warmroute.metadata" -}}
 {{- $root := first . -}}
-name: {{ include "warmroute.name" $root }}{{ index . 1 }}
-namespace: {{ $root.Release.Namespace | quote }}
+{{- $more := eq (len .) 4 | ternary (last .) dict -}}
+{{- $labels := dict "app.kubernetes.io/version" $root.Chart.AppVersion "app.kubernetes.io/managed-by" $root.Release.Service -}}
+{{- $namespace := $more.namespace | default $root.Release.Namespace -}}
+{{- /* Releases of one name, in several namespaces, may share vLLM's. */ -}}
+{{- $owner := eq $namespace $root.Release.Namespace | ternary "" (print $root.Release.Namespace ".") -}}
+name: {{ $more.name | default (print $owner (include "warmroute.name" $root) (index . 1)) | quote }}
+namespace: {{ $namespace | quote }}
 labels:
-  {{- include "warmroute.selector" (list $root (last .)) | nindent 2 }}
-  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
-  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+  {{- include "warmroute.labels" (list $root (index . 2) (merge $labels ($more.labels | default dict))) | nindent 2 }}
 {{- end }}
 
 {{- define "warmroute.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- with .Values.image.digest }}{{ $.Values.image.repository }}@{{ . }}
+{{- else }}{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ end -}}
+{{- end }}
+
+{{- define "warmroute.serviceAccount" -}}
+{{- $isOurs := dig "create" true (.Values.serviceAccount | default dict) -}}
+{{- (.Values.serviceAccount).name | default ($isOurs | ternary (include "warmroute.name" .) "default") -}}
+{{- end }}
+
+{{- define "warmroute.pool" -}}
+{{- .Values.picker.existingPool | default (include "warmroute.name" .) -}}
+{{- end }}
+
+{{/* The namespaces that vLLM runs in, as a JSON list. */}}
+{{- define "warmroute.vllmNamespaces" -}}
+{{- $found := list .Release.Namespace -}}
+{{- if not (.Values.picker).enabled -}}
+{{- $found = list -}}
+{{- range concat (list .Values.vllm.service) .Values.vllm.moreServices (.Values.vllm.prefillServices | default list) -}}
+{{- $found = append $found (contains "/" . | ternary (dir .) ($.Values.vllm.namespace | default $.Release.Namespace)) -}}
+{{- end -}}
+{{- end -}}
+{{- uniq $found | toJson -}}
+{{- end }}
+
+{{/* Not empty if callers are told apart, so that their requests need a salt. */}}
+{{- define "warmroute.hasTenants" -}}
+{{- if or (include "warmroute.tenantsSecret" .) .Values.config.oidc (hasKey .Values.config "tenant_defaults") }}true{{ end -}}
 {{- end }}
 
 {{- define "warmroute.tenantsSecret" -}}
@@ -45,11 +90,12 @@ valueFrom:
 
 {{- define "warmroute.podSecurity" -}}
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  seccompProfile: {type: RuntimeDefault}
+{{- $context := .Values.podSecurityContext | default dict }}
+{{- if include "warmroute.hasOldDefaults" . }}
+{{- $before := dict "runAsNonRoot" true "runAsUser" 65532 "runAsGroup" 65532 "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- $context = mergeOverwrite $before $context }}
+{{- end }}
+securityContext: {{ toJson $context }}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
@@ -62,16 +108,47 @@ tolerations: {{ toJson . }}
 {{- end }}
 
 {{- define "warmroute.containerSecurity" -}}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
+{{- $context := .Values.securityContext | default dict -}}
+{{- if include "warmroute.hasOldDefaults" . -}}
+{{- $before := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) -}}
+{{- $context = mergeOverwrite $before $context -}}
+{{- end -}}
+securityContext: {{ toJson $context }}
+{{- end }}
+
+{{- define "warmroute.discovery" -}}
+namespace: {{ .Values.vllm.namespace | default .Release.Namespace | quote }}
+{{- if (.Values.picker).enabled }}
+inference_pool: {{ include "warmroute.pool" . | quote }}
+{{- else }}
+services: {{ prepend .Values.vllm.moreServices .Values.vllm.service | toJson }}
+{{- with .Values.vllm.prefillServices }}
+prefill_services: {{ toJson . }}
+{{- end }}
+{{- if .Values.vllm.podRoles }}
+pod_roles: true
+{{- end }}
+{{- with .Values.vllm.port }}
+port: {{ quote . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "warmroute.picker" -}}
+port: 9002
+health_port: 9003
+tls: {{ dig "tls" true .Values.picker }}
+{{- if .Values.picker.tlsSecret }}
+cert_file: /etc/warmroute/picker/tls.crt
+key_file: /etc/warmroute/picker/tls.key
+{{- end }}
+{{- if .Values.picker.verifyGateway }}
+client_ca_file: /etc/warmroute/picker/ca.crt
+{{- end }}
 {{- end }}
 
 {{- define "warmroute.config" -}}
-{{- $services := prepend .Values.vllm.moreServices .Values.vllm.service -}}
-{{- $kubernetes := dict "services" $services "namespace" .Release.Namespace -}}
-{{- with .Values.vllm.port }}{{ $_ := set $kubernetes "port" (toString .) }}{{ end -}}
+{{- $kubernetes := include "warmroute.discovery" . | fromYaml -}}
 {{- $shutdown := dict "delay_s" .Values.shutdown.delaySeconds "deadline_s" .Values.shutdown.deadlineSeconds -}}
 {{- $pool := printf "%s.%s" .Release.Namespace .Release.Name -}}
 {{- $config := dict "kubernetes" $kubernetes "shutdown" $shutdown "pool" $pool "log_format" "json" -}}
@@ -82,6 +159,9 @@ securityContext:
 {{- end -}}
 {{- if include "warmroute.tenantsSecret" . -}}
 {{- $_ := set $config "tenants_file" "/etc/warmroute/tenants/tenants.yaml" -}}
+{{- end -}}
+{{- if (.Values.picker).enabled -}}
+{{- $_ := set $config "picker" (include "warmroute.picker" . | fromYaml) -}}
 {{- end -}}
 {{- if .Values.tokenizer.volume -}}
 {{- $_ := set $config "tokenizer" (clean (printf "/etc/warmroute/tokenizer/%s" .Values.tokenizer.subPath)) -}}

@@ -2,11 +2,35 @@
 {{- if not .Values.image.repository }}
 {{- fail "Set image.repository: no image is published, so build and push one as docs/kubernetes.md shows." }}
 {{- end }}
-{{- if not .Values.vllm.service }}
+{{- $picker := .Values.picker | default dict }}
+{{- if not (or .Values.vllm.service $picker.enabled) }}
 {{- fail "Set vllm.service to the name of the Service in front of your vLLM pods." }}
 {{- end }}
-{{- if contains "/" (join "," (prepend .Values.vllm.moreServices .Values.vllm.service)) }}
-{{- fail "vllm.service takes a bare name: install the chart in the namespace of that Service." }}
+{{- if $picker.enabled }}
+{{- if eq (empty $picker.podLabels) (empty $picker.existingPool) }}
+{{- fail "Set either picker.podLabels, to the labels of your vLLM pods, or picker.existingPool." }}
+{{- end }}
+{{- if or (ne (.Values.vllm.namespace | default .Release.Namespace) .Release.Namespace) (contains "/" .Values.vllm.service) }}
+{{- fail "An InferencePool, its picker and its pods share a namespace: install the chart in vLLM's." }}
+{{- end }}
+{{- if and (eq (toString $picker.failureMode) "FailOpen") (or (include "warmroute.hasTenants" .) .Values.config.tenants_file) }}
+{{- fail "With tenants, picker.failureMode must be FailClose: FailOpen forwards the caller's own salt." }}
+{{- end }}
+{{- if and $picker.tlsSecret (not (dig "tls" true $picker)) }}
+{{- fail "To use picker.tlsSecret, set picker.tls to true." }}
+{{- end }}
+{{- if and $picker.verifyGateway (not $picker.tlsSecret) }}
+{{- fail "picker.verifyGateway needs picker.tlsSecret, with the authority in its ca.crt." }}
+{{- end }}
+{{- if and .Values.networkPolicy.enabled (not .Values.networkPolicy.gatewayFrom) }}
+{{- fail "Set networkPolicy.gatewayFrom to your gateway's pods, or they reach neither the picker nor vLLM." }}
+{{- end }}
+{{- if pick (.Values.config.picker | default dict) "port" "health_port" }}
+{{- fail "The chart sets the ports in config.picker itself." }}
+{{- end }}
+{{- end }}
+{{- if and .Values.service.loadBalancerSourceRanges (ne .Values.service.type "LoadBalancer") }}
+{{- fail "service.loadBalancerSourceRanges restricts nothing unless service.type is LoadBalancer." }}
 {{- end }}
 {{- if and .Values.tenants.list .Values.tenants.existingSecret }}
 {{- fail "Set tenants.list or tenants.existingSecret, not both." }}
@@ -17,13 +41,13 @@
 {{- if regexMatch "://[^/@]*:[^/@]+@" .Values.redis.externalUrl }}
 {{- fail "Leave the password out of redis.externalUrl, and name its Secret in redis.existingSecret." }}
 {{- end }}
-{{- if and .Values.networkPolicy.enabled (not .Values.networkPolicy.vllmPodLabels) }}
+{{- if and .Values.networkPolicy.enabled (not .Values.networkPolicy.vllmPodLabels) (not (and $picker.enabled $picker.podLabels)) }}
 {{- fail "Set networkPolicy.vllmPodLabels to the labels of your vLLM pods." }}
 {{- end }}
 {{- if and .Values.httpRoute.enabled (not .Values.httpRoute.parentRefs) }}
 {{- fail "Set httpRoute.parentRefs to your Gateway." }}
 {{- end }}
-{{- range list "tenants" "salt_secret" "upstream_api_key" "redis_password" }}
+{{- range list "tenants" "salt_secret" "previous_salt_secret" "upstream_api_key" "redis_password" }}
 {{- if hasKey $.Values.config . }}
 {{- fail (printf "config.%s would be stored in a ConfigMap; use the chart's Secret values for it." .) }}
 {{- end }}

@@ -1,5 +1,6 @@
 {{- $name := include "warmroute.name" . }}
 {{- $tenants := include "warmroute.tenantsSecret" . }}
+{{- $picker := .Values.picker | default dict }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,13 +17,12 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "warmroute.selector" (list . "router") | nindent 8 }}
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- include "warmroute.labels" (list . "router" .Values.podLabels) | nindent 8 }}
       annotations:
         checksum/config: {{ include "warmroute.config" . | sha256sum }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
-      serviceAccountName: {{ $name }}
+      serviceAccountName: {{ include "warmroute.serviceAccount" . | quote }}
       terminationGracePeriodSeconds: {{ add .Values.shutdown.delaySeconds .Values.shutdown.deadlineSeconds 5 }}
       {{- include "warmroute.podSecurity" . | nindent 6 }}
       {{- with .Values.priorityClassName }}
@@ -48,13 +48,21 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: admin, containerPort: 9000}
+            {{- if $picker.enabled }}
+            - {name: picker, containerPort: 9002}
+            - {name: picker-health, containerPort: 9003}
+            {{- end }}
           env:
-            {{- if $tenants }}
+            {{- if include "warmroute.hasTenants" . }}
+            {{- $salts := .Values.saltSecret.existingSecret | default (printf "%s-salt" $name) }}
             - name: WARMROUTE_SALT_SECRET
               valueFrom:
-                secretKeyRef:
-                  name: {{ .Values.saltSecret.existingSecret | default (printf "%s-salt" $name) }}
-                  key: {{ .Values.saltSecret.key }}
+                secretKeyRef: {{ dict "name" $salts "key" .Values.saltSecret.key | toJson }}
+            {{- with .Values.saltSecret.previousKey }}
+            - name: WARMROUTE_PREVIOUS_SALT_SECRET
+              valueFrom:
+                secretKeyRef: {{ dict "name" $salts "key" . | toJson }}
+            {{- end }}
             {{- end }}
             {{- if or .Values.redis.bundled .Values.redis.existingSecret }}
             - name: WARMROUTE_REDIS_PASSWORD
@@ -89,6 +97,9 @@ spec:
             {{- if $tenants }}
             - {name: tenants, mountPath: /etc/warmroute/tenants, readOnly: true}
             {{- end }}
+            {{- if and $picker.enabled $picker.tlsSecret }}
+            - {name: picker, mountPath: /etc/warmroute/picker, readOnly: true}
+            {{- end }}
             {{- if .Values.tokenizer.volume }}
             - {name: tokenizer, mountPath: /etc/warmroute/tokenizer, readOnly: true}
             {{- end }}
@@ -103,6 +114,11 @@ spec:
         - name: tenants
           secret:
             secretName: {{ $tenants }}
+        {{- end }}
+        {{- if and $picker.enabled $picker.tlsSecret }}
+        - name: picker
+          secret:
+            secretName: {{ $picker.tlsSecret }}
         {{- end }}
         {{- with .Values.tokenizer.volume }}
         - name: tokenizer

@@ -10,7 +10,17 @@ spec:
   {{- end }}
   rules:
     - backendRefs:
+        {{- if (.Values.picker).enabled }}
+        - group: inference.networking.k8s.io
+          kind: InferencePool
+          name: {{ include "warmroute.pool" . }}
+        {{- else }}
         - name: {{ include "warmroute.name" . }}
           port: {{ .Values.service.port }}
-      timeouts: {request: 0s}  # none: an answer may stream for an hour
+        {{- end }}
+      {{- if .Values.httpRoute.timeouts }}
+      timeouts: {{ toJson .Values.httpRoute.timeouts }}
+      {{- else if and (include "warmroute.hasOldDefaults" .) (not (hasKey .Values.httpRoute "timeouts")) }}
+      timeouts: {request: 0s}
+      {{- end }}
 {{- end }}

@@ -3,8 +3,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  {{- include "warmroute.metadata" (list . "" "router") | nindent 2 }}
-    {{- with .Values.monitoring.serviceMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "warmroute.metadata" (list . "" "router" .Values.monitoring.serviceMonitor) | nindent 2 }}
 spec:
   selector:
     matchLabels:
@@ -19,8 +18,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "warmroute.metadata" (list . "" "router") | nindent 2 }}
-    {{- with .Values.monitoring.alerts.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "warmroute.metadata" (list . "" "router" .Values.monitoring.alerts) | nindent 2 }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | replace "job=~\".+\"" $ours | nindent 2 }}
 {{- end }}
@@ -29,8 +27,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "warmroute.metadata" (list . "-dashboard" "router") | nindent 2 }}
-    {{- with .Values.monitoring.dashboard.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "warmroute.metadata" (list . "-dashboard" "router" .Values.monitoring.dashboard) | nindent 2 }}
 data:
   warmroute.json: {{ .Files.Get "files/dashboard.json" | quote }}
 {{- end }}

@@ -1,26 +1,50 @@
+{{- $account := include "warmroute.serviceAccount" . }}
+{{- if dig "create" true (.Values.serviceAccount | default dict) }}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "warmroute.metadata" (list . "" "router") | nindent 2 }}
+  {{- include "warmroute.metadata" (list . "" "router" (dict "name" $account)) | nindent 2 }}
+  {{- with (.Values.serviceAccount).annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+{{- end }}
+{{- if dig "create" true (.Values.rbac | default dict) }}
+{{- range include "warmroute.vllmNamespaces" . | fromJsonArray }}
+{{- $metadata := include "warmroute.metadata" (list $ "" "router" (dict "namespace" .)) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  {{- include "warmroute.metadata" (list . "" "router") | nindent 2 }}
+  {{- $metadata | nindent 2 }}
 rules:
+  {{- if ($.Values.picker).enabled }}
+  - apiGroups: [inference.networking.k8s.io]
+    resources: [inferencepools]
+    resourceNames: [{{ include "warmroute.pool" $ | quote }}]
+    verbs: [list, watch]
+  {{- else }}
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  {{- end }}
+  {{- if or ($.Values.picker).enabled $.Values.vllm.podRoles }}
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  {{- include "warmroute.metadata" (list . "" "router") | nindent 2 }}
+  {{- $metadata | nindent 2 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
-  name: {{ include "warmroute.name" . }}
+  name: {{ (fromYaml $metadata).name | quote }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "warmroute.name" . }}
-    namespace: {{ .Release.Namespace | quote }}
+    name: {{ quote $account }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}
+{{- end }}

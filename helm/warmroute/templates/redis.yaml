@@ -13,7 +13,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "warmroute.selector" (list . "redis") | nindent 8 }}
+        {{- include "warmroute.labels" (list . "redis" dict) | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       {{- include "warmroute.podSecurity" . | nindent 6 }}

@@ -1,5 +1,5 @@
 {{- $name := include "warmroute.name" . }}
-{{- if and (include "warmroute.tenantsSecret" .) (not .Values.saltSecret.existingSecret) }}
+{{- if and (include "warmroute.hasTenants" .) (not .Values.saltSecret.existingSecret) }}
 ---
 apiVersion: v1
 kind: Secret

@@ -7,6 +7,9 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  {{- with .Values.service.loadBalancerSourceRanges }}
+  loadBalancerSourceRanges: {{ toJson . }}
+  {{- end }}
   selector:
     {{- include "warmroute.selector" (list . "router") | nindent 4 }}
   ports:

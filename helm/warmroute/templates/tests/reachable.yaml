@@ -25,5 +25,5 @@ spec:
           sys.exit(status != sys.argv[2])
       args:
         - {{ include "warmroute.name" . }}:{{ .Values.service.port }}
-        - {{ include "warmroute.tenantsSecret" . | empty | ternary "200" "401" | quote }}
+        - {{ include "warmroute.hasTenants" . | empty | ternary "200" "401" | quote }}
       {{- include "warmroute.containerSecurity" . | nindent 6 }}
