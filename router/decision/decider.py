@@ -141,14 +141,14 @@ class Decider:
     ) -> Mapping[str, Model]:
         """The replicas' lists are late and incomplete, so a name that none has is tried anyway."""
         caller, models = decision.caller, self.fleet.models
-        missed = None
+        answered = None
         if name and (alias or caller.models is None or name in caller.models):
-            missed = await self.inquiries.begin(caller.tenant, name, decision.tried)
+            answered = await self.inquiries.begin(caller.tenant, name, decision.tried)
         bases = [model for model in models.values() if model.name == model.base]
-        if missed is None or not bases:
+        if answered is None or not bases:
             raise naming.not_served(self.fleet, caller, name, alias)
         decision.body.check_kept()
         if name not in models:
-            decision.on_unknown_name = missed
+            decision.on_unknown_name = answered
         stand_in = replace(bases[0], name=UNLISTED_MODEL)
         return {name: models.get(name, stand_in)}

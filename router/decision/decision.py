@@ -39,8 +39,8 @@ class Decision:
         self.followed: tuple[Hold, Turn] | None = None  # if it may be a turn of a conversation
         self.tried: list[Server] = []
         self.failures: list[tuple[Server, str]] = []  # not yet known to be the servers' fault
-        # Set if the replicas do not list the model, and called if they do not serve it either.
-        self.on_unknown_name: Callable[[], None] | None = None
+        # Set if the replicas do not list the model, and told whether one of them served it.
+        self.on_unknown_name: Callable[[bool], None] | None = None
         self.may_transfer = True  # until a transfer of its KV has failed
         self.on_accepted: Callable[[], None] | None = None  # to blame that on its source
 

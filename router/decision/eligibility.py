@@ -66,7 +66,7 @@ def _for_model(fleet: Fleet, decision: Decision, salted_route: str) -> Constrain
         and fleet.candidates(Constraint(model.base, salted_route))
     ):
         # The adapter's own servers are away, but the others may load it.
-        decision.on_unknown_name = lambda: None
+        decision.on_unknown_name = lambda is_served: None
         return Constraint(model.base, salted_route)
     # A length that we have only estimated refuses nothing.
     return constraint if parsed.prompt.exact else constraint._replace(context_tokens=0)

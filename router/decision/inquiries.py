@@ -16,6 +16,8 @@ _PROMPT_REFUSAL_S = 0.075  # a replica that takes longer than this is serving th
 _REMEMBERED_FOR_S, _REMEMBERED_NAMES = 2.0, 1024
 _MISSES_PER_S, _MISSES_IN_A_BURST = 2, 16  # for each tenant
 
+Answered = Callable[[bool], None]
+
 
 class Inquiries:
     def __init__(self) -> None:
@@ -24,16 +26,17 @@ class Inquiries:
         self._answers: OrderedDict[int, tuple[bool, float]] = OrderedDict()
         self._paid_until: dict[str, float] = {}  # by tenant; each miss moves it on
 
-    async def begin(self, tenant: str, name: str, tried: Sized) -> Callable[[], None] | None:
-        """None if the fleet must not be asked. Otherwise, call the result if no replica knew.
+    async def begin(self, tenant: str, name: str, tried: Sized) -> Answered | None:
+        """None if the fleet must not be asked. Otherwise, tell the result whether a replica knew.
         `tried` grows with each replica that the request is sent to."""
         key, loop = digest(name), asyncio.get_running_loop()
         turn: asyncio.Future[None] = loop.create_future()
 
-        def missed() -> None:
-            paid_until = max(time.monotonic(), self._paid_until.get(tenant, 0))
-            self._paid_until[tenant] = paid_until + 1 / _MISSES_PER_S
-            self._remember(key, is_served=False)
+        def answered(is_served: bool) -> None:
+            if not is_served:
+                paid_until = max(time.monotonic(), self._paid_until.get(tenant, 0))
+                self._paid_until[tenant] = paid_until + 1 / _MISSES_PER_S
+            self._remember(key, is_served)
             turn.cancel()
 
         def not_refused(tried_before: int) -> None:
@@ -47,9 +50,9 @@ class Inquiries:
             turn.add_done_callback(lambda _: self._turns.release())
             if (may_ask := self._foregone(tenant, key)) is None:
                 loop.call_later(_PROMPT_REFUSAL_S, not_refused, 1)
-                return missed
+                return answered
             turn.cancel()
-        return missed if may_ask else None
+        return answered if may_ask else None
 
     def _foregone(self, tenant: str, key: int) -> bool | None:
         """Whether the request may go, if that is settled without its waiting for a turn."""

@@ -67,7 +67,7 @@ class Retries:
             return False
         if not choices:
             if status == 404 and decision.on_unknown_name:
-                decision.on_unknown_name()
+                decision.on_unknown_name(False)
                 raise unknown_model(self._fleet, decision.caller, decision.parsed.asked_model)
             return False
         if not (decline == "not_served" and decision.job.is_pinned):

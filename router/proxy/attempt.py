@@ -80,6 +80,8 @@ class Attempt:
             if self.aborted or not await self._ask(fresh, header_lines):
                 fresh.abort()
                 return self.aborted or "reset"
+        if self.decision.on_unknown_name and self.head.code == 200:
+            self.decision.on_unknown_name(True)  # others for that name need not wait for a token
         content_type = self.head.headers.get(b"content-type", b"")
         self.is_stream = content_type.startswith(b"text/event-stream") and self.head.code < 300
         try:
