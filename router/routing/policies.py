@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from operator import attrgetter
+from statistics import fmean
 from typing import Literal, NamedTuple, Protocol
 
 from router.prompt.chain import WIDTH, Prompt, fingerprint_at
@@ -25,11 +26,12 @@ _HOME_SLACK = 0.1
 _MOST_CHURN = 0.15
 # A replica is crowded by the requests that it has beyond this much of its part, and these few more.
 _CROWDED, _SPARE_REQUESTS = 1.05, 2
+_SAME_PACE = 1.3  # times for which slots are kept that are this close are noise
 _CROWDING_COST = 2000  # for each of them
 
 _requests, _weight = attrgetter("requests"), attrgetter("effective_weight")
 _unknown_drift, _churn = attrgetter("unknown_drift"), attrgetter("churn")
-_is_full = attrgetter("slots.is_known")
+_is_full, _held_s = attrgetter("slots.is_known"), attrgetter("slots.held_s")
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
     one would look free only because it has not been measured yet."""
     usual_slots = sum(r.slots.running for r in full) / len(full)
     tokens_per_round = sum(r.request_s * r.prefill_rate for r in full) / len(full)
+    usual_held_s = fmean(list(filter(None, map(_held_s, candidates))) or [0])
     counts = _sure_requests(candidates)
     for index, (replica, requests) in enumerate(zip(candidates, counts, strict=True)):
         slots = replica.slots.running if replica.slots.is_known else usual_slots
@@ -115,6 +118,9 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
         if requests >= slots:
             # Requests that wait for prefill look the same, and that wait has been counted.
             wait = (requests - slots + 1) / slots * tokens_per_round
+            # Where prefill is the limit, an engine with more slots only keeps each for longer.
+            pace = replica.slots.held_s / usual_held_s if replica.slots.held_s else 1
+            wait *= 1 if 1 / _SAME_PACE < pace < _SAME_PACE else pace
             loads[index] += max(0, wait - replica.prefill)
 
 

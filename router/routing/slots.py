@@ -9,11 +9,21 @@ import math
 
 _FIRST_GUESS = 8
 _GROWTH, _GROWTH_STEP = 1.5, 4
+_SAMPLE = 16
 _DOUBLES_AFTER_S = 0.5  # while a report that was asked for does not come
 
 
 class Slots:
-    __slots__ = ("_asked_at", "_in_flight", "count", "is_known", "running", "was_full")
+    __slots__ = (
+        "_asked_at",
+        "_finished",
+        "_in_flight",
+        "count",
+        "held_s",
+        "is_known",
+        "running",
+        "was_full",
+    )
 
     def __init__(self) -> None:
         self.forget()
@@ -24,6 +34,8 @@ class Slots:
         self.running = 1  # at the last full report. Unlike `count`, it leaves out deferred requests
         self.was_full = False  # at the last report
         self.is_known = False  # two reports in a row were full, and the load has not fallen since
+        self.held_s = 0.0  # how long a request has lately kept its slot; 0 until several have
+        self._finished: list[float] = []
         self._in_flight = 0
         self._asked_at: float | None = None
 
@@ -42,6 +54,13 @@ class Slots:
             before = _FIRST_GUESS if self.count == math.inf else self.count
             self.count = max(before, int(_GROWTH * taken) + _GROWTH_STEP)
         self.was_full, self._in_flight, self._asked_at = blocked > 0, in_flight, None
+
+    def note_finished(self, seconds: float, ahead: int) -> None:
+        """For a request at a full engine, which had so many `ahead` of it when it was sent."""
+        self._finished.append(seconds * min(1, self.running / (ahead + 1)))
+        if len(self._finished) == _SAMPLE:
+            self.held_s = sum(self._finished) / _SAMPLE
+            del self._finished[: _SAMPLE // 4]
 
     def doubt(self, now: float) -> float:
         """Notes that the count holds a request back with no proof that the engine is full. Gives a

@@ -373,3 +373,17 @@ def test_time_spent_idle_earns_credit_for_a_short_burst_only(busy):
     for _ in range(20):
         busy.queue("returning", tenant="returning")
     assert 3 <= busy.serve(10).index("steady") <= 6
+
+
+@pytest.mark.parametrize(
+    ("seconds_each", "shares"), [((0.4, 0.4), (30, 50)), ((0.1, 0.4), (10, 22))]
+)
+def test_full_engines_get_a_queue_by_their_pace_and_not_by_their_slots(seconds_each, shares):
+    rig = Rig(2, "least-load")
+    for replica, slots, each in zip(rig.replicas, (16, 4), seconds_each, strict=True):
+        for _ in range(2):
+            replica.slots.observe(slots, 0, 20, slots + 20)
+        for ahead in range(20, 40):
+            replica.slots.note_finished((ahead + 1) * each, ahead)
+    placed = Counter(rig.place((n, 64)).replica for n in range(80))
+    assert shares[0] <= placed[rig.replicas[1]] <= shares[1]
