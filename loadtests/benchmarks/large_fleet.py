@@ -180,6 +180,10 @@ def measure(
         async with phase("/metrics, /fleet and /v1/models"):
             assert await get(f"{admin_url}/metrics") and await get(f"{admin_url}/fleet")
             assert await get(f"{url}/v1/models", headers=client.bearer("old"))
+        async with phase("The status page open, and a search for a request"):
+            for _ in range(1 + round(seconds / 2.5)):
+                assert await get(f"{admin_url}/status") and await get(f"{admin_url}/requests?q=z")
+                await asyncio.sleep(min(2.5, seconds))
         async with phase("One tenant edited"):
             tenants_file.write_text(listing(tenants, "new"))
             await wait_for(f"{url}/v1/models", "base", headers=client.bearer("new"))
