@@ -117,6 +117,15 @@ def test_nothing_is_held_while_the_engine_reports_hits():
     assert not fleet.play(agents(16), 10)
 
 
+def test_as_many_run_as_fit_in_the_cpu_tier():
+    fleet = Fleet()
+    fleet.replica.resize(CACHE, 2 * CACHE)
+    fleet.dispatcher.placer.set_members([fleet.replica])
+    crowd = agents(32)
+    assert not fleet.play(crowd[:16], 10)
+    assert 14 <= len(crowd) - len(fleet.play(crowd, 60)) <= 19
+
+
 def test_slow_chats_reserve_no_room_and_are_never_held():
     fleet = Fleet()
     assert not fleet.play(agents(16), 10, think_s=30) and fleet.room.tokens == 0

@@ -83,3 +83,55 @@ def test_an_opening_is_popular_only_while_it_has_too_few_holders():
     for replica in replicas[1:4]:
         occupancy.record(replica, opening)
     assert occupancy.match(opening).popular == 0
+
+
+def tiered(count):
+    occupancy, replicas = index(count)
+    for replica in replicas:
+        replica.resize(CAPACITY * STRIDE, 3 * CAPACITY * STRIDE)
+    occupancy.set_members(replicas)
+    return occupancy, replicas
+
+
+def test_a_prompt_leaves_the_gpu_tail_first_and_stays_in_the_tier_until_that_is_full():
+    occupancy, (replica,) = tiered(1)
+    first, found = chain([0] * 8), []
+    occupancy.record(replica, first)
+    for n in range(1, 6):
+        occupancy.record(replica, chain([n] * 8))
+        held, _, offloaded = occupancy.match(first)
+        found.append((held.get(replica, 0) // STRIDE, offloaded.get(replica, 0) // STRIDE))
+    assert found == [(8, 4), (8, 8), (8, 8), (4, 4), (0, 0)]
+
+
+def test_output_takes_no_room_in_the_tier():
+    occupancy, (replica,) = tiered(1)
+    occupancy.record(replica, chain([0, 0]), 10 * CAPACITY * STRIDE)
+    occupancy.record(replica, b"", 10 * CAPACITY * STRIDE)
+    assert occupancy.match(chain([0, 0])).offloaded == {replica: 2 * STRIDE}
+
+
+def test_a_tier_that_shows_itself_late_has_what_the_gpu_has():
+    occupancy, (replica,) = index(1)
+    occupancy.record(replica, chain([0, 0]))
+    replica.resize(CAPACITY * STRIDE, 3 * CAPACITY * STRIDE)
+    occupancy.set_members([replica])
+    assert occupancy.offloaded(chain([0, 0])) == {replica: 2 * STRIDE}
+
+
+def test_a_prompt_that_never_arrived_or_was_lost_in_a_restart_is_in_neither_tier():
+    occupancy, (a, b) = tiered(2)
+    for replica in (a, b):
+        occupancy.record(replica, chain([0, 0]))
+    occupancy.take_back(a, chain([0, 0]))
+    occupancy.clear(b)
+    assert occupancy.match(chain([0, 0])).held == {}
+
+
+def test_the_tier_of_a_replica_that_is_leaving_stays_known_until_it_has_gone():
+    occupancy, (a, b) = tiered(2)
+    occupancy.record(a, chain([0, 0]))
+    occupancy.set_members([b], leaving=[a])
+    assert occupancy.offloaded(chain([0, 0])) == {a: 2 * STRIDE}
+    occupancy.set_members([b])
+    assert occupancy.offloaded(chain([0, 0])) == {}

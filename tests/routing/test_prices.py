@@ -6,10 +6,12 @@ from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.world import Setup, World
 from router.lab.workloads.generators import Size, plan
 from router.prompt.chain import Prompt
+from router.routing.engine_stats import EngineReport, EngineStats
 from router.routing.occupancy import Match
-from router.routing.policies import LeastLoad, Tuning
+from router.routing.policies import LeastLoad, Tuning, make_policy
 from router.routing.prices import LEAST_PRICE
 from router.routing.replica import Replica
+from router.routing.ring import Ring
 
 
 def learnt(workload, requests, rate, **engine):
@@ -36,3 +38,22 @@ def test_a_price_that_is_set_overrules_the_learnt_one(setting, chosen):
     prefilling.load_price = decoding.load_price = 0.5
     choice = LeastLoad(Tuning(in_flight_cost=setting))(Prompt(), Match({}, 0), replicas)
     assert choice.replica.name == chosen
+
+
+def test_a_hit_in_the_cpu_tier_costs_its_load_time_and_far_less_than_a_miss():
+    replicas = on_gpu, in_tier, cold = [Replica(name) for name in "abc"]
+    policy = make_policy("warm", Tuning(), Ring(), 64)
+    prompt = Prompt(bytes(8 * 160), 10_300)
+    match = Match({on_gpu: 10_240, in_tier: 10_240}, 0, {in_tier: 10_240})
+    loading_s = 10_240 / 100_000
+    report = EngineReport(loaded_tokens=10_240, load_seconds=loading_s)
+    EngineStats(in_tier).observe(report, 0)
+
+    def chosen(waiting_s):
+        on_gpu.prefill = int(waiting_s * on_gpu.prefill_rate)
+        return policy(prompt, match, replicas)
+
+    assert chosen(0.9 * loading_s) == (on_gpu, "warm")
+    assert chosen(1.1 * loading_s) == (in_tier, "warm")
+    in_tier.prefill = 20_000
+    assert policy(prompt, match, [in_tier, cold]).replica is in_tier
