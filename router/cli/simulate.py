@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -14,11 +14,19 @@ from router.config.settings import Settings
 from router.prompt.chain import STRIDE
 from router.telemetry.recorder import TRACE_BLOCK_TOKENS
 
+if TYPE_CHECKING:
+    from router.lab.simulation.questions import Study
+    from router.lab.workloads.generators import Planned
+
+_LONG_PROMPT_TOKENS = 8000
+
 
 def simulate(
     trace: Annotated[Path | None, Option(help="A Mooncake-format trace.")] = None,
+    model: Annotated[str | None, Option(help="Of a trace. Default: each by itself.")] = None,
     workload: Annotated[str, Option(help="Used without --trace.")] = "chat",
     replicas: Annotated[int | None, Option(min=1, help="Default: 8, or the fitted run's.")] = None,
+    prefillers: Annotated[int, Option(min=0, help="Of the replicas; the rest decode.")] = 0,
     policy: Annotated[str | None, Option(help="A policy, a peer's rule, or pooled.")] = None,
     scope: Annotated[Literal["organisation", "user", "request"], Option()] = "organisation",
     rate: Annotated[float | None, Option(min=0.001, help="Requests a second.")] = None,
@@ -30,6 +38,7 @@ def simulate(
         float | None, Option(min=0, help="Default: queue.max_hold_s, or 45.")
     ] = None,
     seed: int = 1,
+    seeds: Annotated[int, Option(min=1, max=100, help="How many a search is run on.")] = 3,
     prompt_tokens: Annotated[int, Option(min=16, help="A typical prompt.")] = 8000,
     output_tokens: Annotated[int, Option(min=1, help="A typical answer.")] = 150,
     working_set: Annotated[float, Option(min=0.001, help="Live prefixes over the cache.")] = 0.7,
@@ -48,26 +57,35 @@ def simulate(
     slo_share: Annotated[float, Option(min=0.01, max=1, help="That must meet the SLO.")] = 0.9,
     capacity: Annotated[bool, Option(help="Find the highest rate within the SLO.")] = False,
     replicas_needed: Annotated[bool, Option(help="Find the fewest that meet the SLO.")] = False,
+    split: Annotated[bool, Option(help="Search with prefillers and decoders too.")] = False,
     sweep: Annotated[list[str] | None, Option(help="NAME=A,B,C. Repeat it.")] = None,
-    config: Annotated[Path | None, Option(help="Take policy, routing and queue from it.")] = None,
+    config: Annotated[Path | None, Option(help="Take the routing settings from it.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Run the router's own routing code on simulated engines, in virtual time."""
     from router.lab.bench.run_file import read_run
-    from router.lab.display import progress
     from router.lab.engine.scheduler import DEFAULT_ENGINE
-    from router.lab.simulation import questions
+    from router.lab.simulation import notes, questions
     from router.lab.simulation.capacity import Slo
     from router.lab.simulation.fit import fit_engine
+    from router.lab.simulation.traffic import Traffic
     from router.lab.simulation.world import POLICIES, Setup
     from router.lab.workloads import agent_tasks, generators
-    from router.lab.workloads.trace import read_trace
 
     file = read_yaml(config) if config else {}
-    taken = {name: file[name] for name in ("policy", "routing", "queue") if name in file}
+    taken = {name: file[name] for name in questions.SETTINGS if name in file}
     settings = validate(Settings, taken, {(): str(config)})
     if max_hold_s is not None:
         settings = questions.changed(settings, {"max_hold_s": max_hold_s}, "--max-hold-s")
+    if agents and (capacity or replicas_needed or rate or requests or split):
+        raise ConfigError(
+            "--agents is a closed loop, which has --seconds in place of --rate, --requests, "
+            "--capacity and --replicas-needed, and --sweep prefillers=0,2 in place of --split."
+        )
+    if model and not trace:
+        raise ConfigError("--model picks a model's requests from a trace, so give --trace.")
+    capacity = capacity or (split and not replicas_needed)
+    asked = questions.Asked(capacity, replicas_needed, split, seeds, bool(replicas) or capacity)
     run = read_run(fit) if fit else None
     replicas = replicas or (run and run.manifest.replicas) or Setup.replicas
     given: dict[str, Any] = {
@@ -77,119 +95,121 @@ def simulate(
         "step_s": step_ms and step_ms / 1000,
         "batch_tokens": batch_tokens,
         "max_num_seqs": max_num_seqs,
-        # A trace knows nothing finer than its blocks. Long prompts need no more, and run faster.
-        "block_tokens": TRACE_BLOCK_TOKENS if trace or prompt_tokens >= 8000 else STRIDE,
     }
-    engine = fit_engine(run) if run else DEFAULT_ENGINE
-    engine = replace(engine, **{name: value for name, value in given.items() if value})
-    size = generators.Size(
-        replicas * engine.cache_tokens, prompt_tokens, output_tokens, working_set
-    )
-    planned, loop = [], None
-    if agents:
-        if capacity or replicas_needed or rate or requests:
-            raise ConfigError(
-                "--agents is a closed loop, which has --seconds in place of --rate, --requests, "
-                "--capacity and --replicas-needed."
-            )
-        task = (
-            agent_tasks.recorded_task(read_trace(trace)) if trace else agent_tasks.coding_task(size)
-        )
-        loop = agent_tasks.ClosedLoop(agents, task, seconds, think_s, seed)
-    elif trace:
-        planned = read_trace(trace)[:requests]
-        planned = generators.at_rate(planned, rate) if rate else planned
-    else:
-        name = one_of("--workload", workload, list(generators.WORKLOADS))
-        requests = requests or size.steady_requests
-        planned = generators.plan(name, size, requests, rate or 1.5 * replicas, seed)
-    if (capacity or replicas_needed) and not planned[-1].at:
-        raise ConfigError("Every request has the same timestamp, so there is no rate to scale.")
-
+    given = {name: value for name, value in given.items() if value}
+    engine = replace(fit_engine(run) if run else DEFAULT_ENGINE, **given)
+    known = [*given, *(("prefill_tokens_per_s", "step_s", "kv_read_s_per_token") if run else ())]
+    known += ["cache_tokens"] if run and run.manifest.fleet_cache_tokens else []
     setup = Setup(
         replicas=replicas,
         policy=one_of("--policy", policy or settings.policy, POLICIES),
-        engine=engine,
+        prefillers=prefillers,
         routers=routers,
         hint_delay_s=hint_delay_ms / 1000 if hints else None,
         seed=seed,
     )
+    size = generators.Size(
+        replicas * engine.cache_tokens, prompt_tokens, output_tokens, working_set
+    )
     slo = Slo(slo_first_token_s, slo_token_ms / 1000, slo_share)
-    study = questions.Study(planned, setup, settings, scope, slo, capacity, replicas_needed, loop)
-    variants, answers = list(questions.variants(sweep or [])), []
-    with progress("simulating", len(variants)) as advance:
-        for variant in variants:
-            answers.append(study.answer(variant))
-            advance()
-    best = study.best(answers)
+    needs_rate = bool(capacity or replicas_needed or rate)
+    traces = _traces(trace, model, requests, rate, needs_rate) if trace else {"": []}
+    studies = []
+    # Agents are one model's.
+    for name, planned in list(traces.items())[: 1 if agents else None]:
+        load: Traffic | agent_tasks.ClosedLoop
+        if agents:
+            task = agent_tasks.recorded_task(planned) if planned else agent_tasks.coding_task(size)
+            load = agent_tasks.ClosedLoop(agents, task, seconds, think_s, seed)
+        elif planned:
+            load = Traffic.recorded(planned)
+        else:
+            # A tier takes longer to fill, if there is anything to fill it with.
+            filled = min(working_set * size.fleet_cache_tokens, replicas * offload_tokens)
+            longer = replace(size, fleet_cache_tokens=max(size.fleet_cache_tokens, int(filled)))
+            chosen = one_of("--workload", workload, list(generators.WORKLOADS))
+            count = requests or longer.steady_requests
+            load = Traffic.generated(chosen, size, count, rate or 1.5 * replicas)
+        own = replace(setup, engine=replace(engine, block_tokens=_grain(planned, prompt_tokens)))
+        studies.append(study := questions.Study(load, own, settings, scope, slo, asked, name))
+        if planned:
+            study.notes += notes.on_trace(planned, engine)
+        elif replicas_needed:
+            study.notes += notes.on_workload(size, replicas)
+    variants = list(questions.variants(sweep or []))
+    setups = [studies[0].setup_for(variant) for variant in variants]
+    has_tier = any(each.engine.offload_tokens for each in setups)
+    assumed = notes.assumed(engine, known, has_tier, split or any(s.prefillers for s in setups))
+    last_notes = [*notes.on_models(list(traces), bool(agents)), *notes.on_assumptions(assumed)]
+    _answer(studies, variants, {"assumed": list(assumed)}, last_notes, as_json)
+
+
+def _traces(
+    path: Path, model: str | None, requests: int | None, rate: float | None, needs_rate: bool
+) -> dict[str, list["Planned"]]:
+    """Each model's requests. `rate` is that of all that are simulated."""
+    from router.lab.workloads.generators import at_rate
+    from router.lab.workloads.trace import by_model, lengthened, read_trace
+
+    planned = read_trace(path)
+    if model:
+        models = by_model(planned)
+        if model not in models:
+            names = ", ".join(filter(None, models)) or "its rows name none"
+            raise ConfigError(f"--model: {path} has no requests for {model}; its models: {names}")
+        planned = models[model]
+    # More requests than the trace has are made up only where a rate has to be judged.
+    planned = lengthened(planned, requests) if requests and needs_rate else planned[:requests]
+    models = by_model(at_rate(planned, rate) if rate else planned)
+    for name, own in models.items():
+        if needs_rate and not own[-1].at:
+            whose = f" for {name}" if name else ""
+            raise ConfigError(
+                f"Every request{whose} has the same timestamp, so there is no rate to scale."
+            )
+    return models
+
+
+def _grain(trace: list["Planned"], prompt_tokens: int) -> int:
+    """Long prompts need no finer blocks than a trace's, and run faster with those."""
+    from router.lab.workloads import trace as traces
+
+    if trace:
+        prompt_tokens = traces.prompt_tokens(trace) // len(trace)
+        if not any(len(r.parts) > 1 and r.parts[0].tokens == STRIDE for r in trace):
+            return STRIDE if prompt_tokens < 4 * TRACE_BLOCK_TOKENS else TRACE_BLOCK_TOKENS
+    return TRACE_BLOCK_TOKENS if prompt_tokens >= _LONG_PROMPT_TOKENS else STRIDE
+
+
+def _answer(
+    studies: list["Study"],
+    variants: list[dict[str, str]],
+    facts: dict[str, Any],
+    last_notes: list[str],
+    as_json: bool,
+) -> None:
+    from router.lab.display import progress
+    from router.lab.simulation import notes, report
+
+    answers: list[list[dict[str, Any]]] = [[] for _ in studies]
+    with progress("simulating", len(studies) * len(variants)) as advance:
+        for study, own in zip(studies, answers, strict=True):
+            for variant in variants:
+                own.append(study.answer(variant))
+                advance()
+    results = []
+    for study, own in zip(studies, answers, strict=True):
+        best = study.best(own)
+        said = [*study.notes, *notes.on_method(best, study.load)]
+        snippet = study.snippet(best)
+        swept = {"sweep": own, "config": snippet} if variants[0] else {}
+        engine = asdict(study.setup_for(best["variant"]).engine)
+        results.append({**best, "simulated": True, "engine": engine, **facts, **swept})
+        results[-1]["notes"] = [*said, *last_notes]
+        if not as_json:
+            (report.print_agents if "agents" in best else report.print_rates)(own)
+            report.print_notes(said + last_notes * (study is studies[-1]))
+            if snippet:
+                print(f"# The best of these, for your config file:\n{snippet}")
     if as_json:
-        swept = {"sweep": answers, "config": study.snippet(best)} if sweep else {}
-        print(json.dumps({**best, "simulated": True, "engine": asdict(engine), **swept}, indent=2))
-        return
-    (_print_agents if agents else _print)(answers)
-    if snippet := study.snippet(best):
-        print(f"# The best of these, for your config file:\n{snippet}")
-
-
-def _name(answer: dict[str, Any]) -> str:
-    return " ".join(f"{k}={v}" for k, v in answer["variant"].items()) or str(answer["policy"])
-
-
-def _print_agents(answers: list[dict[str, Any]]) -> None:
-    from router.lab.display import number, percent, print_table
-
-    first = answers[0]
-    print_table(
-        [
-            *("", "Turns a second", "Token reuse", "First token p50, ms", "p90", "p99"),
-            *("Longest hold, s", "Task p50, s", "p90", "p99", "Refused"),
-        ],
-        [
-            [
-                _name(answer),
-                number(answer["turns_per_s"], 2),
-                percent(answer["token_reuse"]),
-                *map(number, answer["first_token_ms"].values()),
-                number(answer["longest_hold_s"]),
-                *map(number, answer["task_s"].values()),
-                answer["refused"],
-            ]
-            for answer in answers
-        ],
-        f"Simulated: {first['agents']:,} agents for {first['seconds']:g} s, "
-        f"on {first['replicas']} replicas",
-    )
-
-
-def _print(answers: list[dict[str, Any]]) -> None:
-    from router.lab.display import number, percent, print_table
-
-    searches = {"capacity": "Capacity, per s", "replicas_needed": "Replicas needed"}
-    searches = {name: heading for name, heading in searches.items() if name in answers[0]}
-    first = answers[0]
-    print_table(
-        [
-            "",
-            "Token reuse",
-            "Request reuse",
-            "First token p50, ms",
-            "p90",
-            "p99",
-            "In SLO",
-            "Refused",
-            *searches.values(),
-        ],
-        [
-            [
-                _name(answer),
-                *(percent(answer[name]) for name in ("token_reuse", "request_reuse")),
-                *map(number, answer["first_token_ms"].values()),
-                percent(answer["slo_met"]),
-                answer["refused"],
-                *("not found" if answer[name] is None else answer[name] for name in searches),
-            ]
-            for answer in answers
-        ],
-        f"Simulated: {first['requests']:,} requests at {first['rate']:g} a second, "
-        f"on {first['replicas']} replicas",
-    )
+        print(json.dumps(results[0] | ({"models": results} if results[1:] else {}), indent=2))

@@ -17,7 +17,6 @@ from router.lab.simulation.capacity import (
     Slo,
     capacity,
     carries,
-    replicas_needed,
     summarise,
     times_at,
 )
@@ -86,16 +85,12 @@ def test_slower_gpus_get_less_work_with_no_setting():
     assert sum(fate.lease.replica.name.endswith("3") for fate in outcomes) < 0.15 * len(outcomes)
 
 
-def test_the_searches_stop_at_the_edge():
+def test_the_search_for_capacity_stops_at_the_edge():
     requests = arrivals("unique")
     rate = capacity(SMALL, requests, Slo())
     assert carries(SMALL, requests, rate, Slo()) and not carries(
         SMALL, requests, 1.05 * rate, Slo()
     )
-    needed = replicas_needed(SMALL, requests, Slo())
-    assert [
-        carries(replace(SMALL, replicas=n), requests, 6, Slo()) for n in (needed - 1, needed)
-    ] == [False, True]
 
 
 def test_a_cold_start_leaves_no_backlog_for_the_judged_requests():
@@ -187,7 +182,7 @@ def test_a_bad_line_is_reported_with_its_number(tmp_path, line, message):
 
 
 def test_a_sweep_prints_its_best_as_a_config_that_loads(warmroute, tmp_path):
-    options = ("--requests", 600, "--replicas", 2, "--capacity", "--json")
+    options = ("--requests", 600, "--replicas", 2, "--capacity", "--seeds", 1, "--json")
     report = json.loads(
         warmroute(
             "simulate",
@@ -201,11 +196,9 @@ def test_a_sweep_prints_its_best_as_a_config_that_loads(warmroute, tmp_path):
     assert len(report["sweep"]) == 3 and report["capacity"] > report["sweep"][0]["capacity"]
     assert yaml.safe_load(report["config"]) == {"policy": "warm", "routing": {"miss_cost": 12}}
     (tmp_path / "c.yaml").write_text(report["config"])
+    options = ("--replicas", 2, "--requests", 200, "--replicas-needed")
     assert (
-        "Replicas needed"
-        in warmroute(
-            "simulate", "--config", tmp_path / "c.yaml", "--requests", 300, "--replicas-needed"
-        ).stdout
+        "Replicas needed" in warmroute("simulate", "--config", tmp_path / "c.yaml", *options).stdout
     )
 
 

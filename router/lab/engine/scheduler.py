@@ -31,6 +31,12 @@ class EngineSpec:
     caching: bool = True
     offload_tokens: int = 0  # a CPU tier
     load_tokens_per_s: float = 150_000.0  # from there to the GPU: 128 KB a token at 20 GB/s
+    transfer_tokens_per_s: float = 150_000.0  # from a prefiller, over a link of 200 Gbit/s
+
+    def prefill_s(self, tokens: int, after: int) -> float:
+        doubling = self.prefill_doubling_tokens
+        slowdown = 1 + (after + tokens / 2) / doubling if doubling else 1
+        return tokens * slowdown / self.prefill_tokens_per_s
 
 
 # What simulations assume. Attention and the other layers cost an 8B model the same at this context.
@@ -43,6 +49,8 @@ class Request:
     prompt_tokens: int
     output_tokens: int
     owner: Any = None
+    is_received: bool = False  # a prefiller has computed its prompt
+    recorded_hit: int = 0  # what a real engine found, which may end within one of our blocks
     cached: int = 0
     loaded: int = 0  # of those, from the CPU tier
     left: int = 0  # tokens still to compute before it decodes
@@ -173,7 +181,7 @@ class Engine:
         step = Step(spec.step_s, [], [])
         while budget and (request := self.prefilling or (self._admit(step) if admits else None)):
             chunk = min(budget, request.left)
-            step.seconds += self._prefill_s(chunk, after=request.context - request.left)
+            step.seconds += spec.prefill_s(chunk, after=request.context - request.left)
             request.left -= chunk
             budget -= chunk
             self.prefilling = request if request.left else None
@@ -200,14 +208,16 @@ class Engine:
         return self.cache.match(blocks)
 
     def load_s(self, request: Request) -> float:
-        """How long its hit in the CPU tier takes to load. Other requests run meanwhile, so the
-        caller lets that time pass before it adds this one."""
+        """How long its prompt takes to load from a prefiller, or its hit from the CPU tier. Other
+        requests run meanwhile, so the caller lets that time pass before it adds this one."""
         spec = self.spec
-        if not spec.offload_tokens:
+        if not (spec.offload_tokens or request.is_received):
             return 0
         blocks = request.blocks[: request.prompt_tokens // spec.block_tokens]
-        loaded = self.tier.match(blocks[self.cache.match(blocks) :])
-        return loaded * spec.block_tokens / spec.load_tokens_per_s
+        hit = self.cache.match(blocks)
+        if request.is_received:
+            return (request.prompt_tokens - hit * spec.block_tokens) / spec.transfer_tokens_per_s
+        return self.tier.match(blocks[hit:]) * spec.block_tokens / spec.load_tokens_per_s
 
     def _admit(self, step: Step) -> Request | None:
         if not self.waiting or self.running >= self.spec.max_num_seqs:
@@ -225,6 +235,10 @@ class Engine:
         hit = min(self.hit_blocks(own), most)
         loaded = self.tier.match(request.blocks[hit:most]) if self.spec.offload_tokens else 0
         cached = (hit + loaded) * size
+        if request.is_received and not request.preemptions:
+            cached, loaded = request.context - 1, 0
+        elif cached < request.recorded_hit < cached + size and self.spec.caching:
+            cached = min(request.recorded_hit, request.context - 1)
         request.left = request.context - cached
         request.pinned, request.private = len(own), private
         cache.take(own, private)
@@ -232,11 +246,6 @@ class Engine:
             request.cached, request.loaded = cached, loaded * size
             step.admitted.append(request)
         return request
-
-    def _prefill_s(self, tokens: int, after: int) -> float:
-        doubling = self.spec.prefill_doubling_tokens
-        slowdown = 1 + (after + tokens / 2) / doubling if doubling else 1
-        return tokens * slowdown / self.spec.prefill_tokens_per_s
 
     def _start_decoding(self, request: Request, step: Step) -> None:
         request.first_step = self.steps

@@ -17,6 +17,7 @@ class Arrival(NamedTuple):
     blocks: list[int]
     output_tokens: int
     tenant: str
+    recorded_hit: int = 0
 
 
 def arrivals_of(
@@ -43,5 +44,9 @@ def arrivals_of(
                 opening, opening_tokens = state, tokens
         chain = struct.pack(f"<{len(blocks) or 1}Q", *(blocks or [state]))
         prompt = Prompt(chain, tokens, True, opening or state, opening_tokens or tokens)
-        arrivals.append(Arrival(request.at, prompt, blocks, request.output_tokens, request.tenant))
+        # A narrower salt would not have had the hit that was recorded.
+        hit = (request.cached_tokens or 0) * (scope == "organisation")
+        arrivals.append(
+            Arrival(request.at, prompt, blocks, request.output_tokens, request.tenant, hit)
+        )
     return arrivals

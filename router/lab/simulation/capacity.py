@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from router.lab.simulation.arrivals import Arrival
@@ -12,7 +12,6 @@ from router.lab.statistics import percentiles_ms, reuse
 
 WARM_UP = 0.2  # the share of a run that fills the caches, and is not judged
 RESOLUTION = 1.02
-MAX_REPLICAS = 1024
 
 # Empty caches at the full rate would build a backlog that outlasts the warm-up.
 _GENTLE, _GENTLE_RATE = 0.15, 0.2  # the first share of a run, and its share of the rate
@@ -45,23 +44,45 @@ def summarise(outcomes: list[Outcome], slo: Slo) -> dict[str, Any]:
     served = [outcome for outcome in outcomes if outcome.lease]
     leases = [outcome.lease for outcome in outcomes if outcome.lease]
     by_tokens, by_requests = reuse([(f.arrival.prompt.tokens, f.cached) for f in served])
+    computing = [lease for o in outcomes if (lease := o.prefill or o.lease)]
     judged = outcomes[int(len(outcomes) * WARM_UP) :]
     return {
         "requests": len(outcomes),
         "refused": len(outcomes) - len(served),
         "rate": round(len(outcomes) / (outcomes[-1].at or 1), 3),
         "token_reuse": by_tokens,
+        "offloaded_token_reuse": reuse([(f.arrival.prompt.tokens, f.loaded) for f in served])[0],
         "request_reuse": by_requests,
-        "predicted_token_reuse": reuse([(x.prompt.tokens, x.cached) for x in leases])[0],
-        "first_token_ms": percentiles_ms([outcome.first_token_s for outcome in served]),
-        "total_ms": percentiles_ms([outcome.total_s for outcome in served]),
+        "predicted_token_reuse": reuse([(x.prompt.tokens, x.cached) for x in computing])[0],
+        "split_requests": sum(outcome.prefill is not None for outcome in served),
+        **times_of(outcomes),
         "slo_met": sum(map(slo.is_met, judged)) / len(judged),
         "reasons": dict(Counter(lease.reason for lease in leases)),
     }
 
 
+def times_of(outcomes: list[Outcome]) -> dict[str, Any]:
+    served = [outcome for outcome in outcomes if outcome.lease]
+    gaps = [
+        (o.total_s - o.first_token_s) / (o.arrival.output_tokens - 1)
+        for o in served
+        if o.arrival.output_tokens > 1
+    ]
+    return {
+        "first_token_ms": percentiles_ms([outcome.first_token_s for outcome in served]),
+        "per_token_ms": percentiles_ms(gaps),
+        "total_ms": percentiles_ms([outcome.total_s for outcome in served]),
+    }
+
+
 def carries(setup: Setup, arrivals: list[Arrival], rate: float, slo: Slo) -> bool:
-    """Whether enough requests meet the SLO. Refusing any is a failure, as it would buy capacity."""
+    return run_within(setup, arrivals, rate, slo) is not None
+
+
+def run_within(
+    setup: Setup, arrivals: list[Arrival], rate: float, slo: Slo
+) -> list[Outcome] | None:
+    """None once too many requests miss the SLO. Refusing any is a failure, as it buys capacity."""
     warm_up = int(len(arrivals) * WARM_UP)
     allowed, judged_from = (len(arrivals) - warm_up) * (1 - slo.share), arrivals[warm_up].at
 
@@ -73,8 +94,8 @@ def carries(setup: Setup, arrivals: list[Arrival], rate: float, slo: Slo) -> boo
             allowed -= 1
         return allowed >= 0
 
-    World(setup, count).run(arrivals, times_at(arrivals, rate))
-    return allowed >= 0
+    outcomes = World(setup, count).run(arrivals, times_at(arrivals, rate))
+    return outcomes if allowed >= 0 else None
 
 
 def capacity(
@@ -82,25 +103,11 @@ def capacity(
 ) -> float:
     """The highest rate carried, to within 2%. 0 if none is; infinite if the run is too short."""
     guess = guess or rate_of(arrivals)
-    return guess * _highest(lambda x: carries(setup, arrivals, guess * x, slo), first_step)
+    return guess * highest(lambda x: carries(setup, arrivals, guess * x, slo), first_step)
 
 
-def replicas_needed(setup: Setup, arrivals: list[Arrival], slo: Slo) -> int | None:
-    def suffices(replicas: int) -> bool:
-        return carries(replace(setup, replicas=replicas), arrivals, rate_of(arrivals), slo)
-
-    too_few, enough = 0, 1
-    while not suffices(enough):
-        too_few, enough = enough, 2 * enough
-        if enough > MAX_REPLICAS:
-            return None
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if suffices(middle) else (middle, enough)
-    return enough
-
-
-def _highest(passes: Callable[[float], bool], step: float) -> float:
+def highest(passes: Callable[[float], bool], step: float) -> float:
+    """The highest multiple of a guess that passes."""
     low, high, trial = 0.0, math.inf, 1.0
     while not low or high / low > RESOLUTION * 1.001:
         if not _SLOWEST < trial < _FASTEST:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from typing import Any, get_args
 
@@ -11,79 +11,117 @@ import yaml
 from router.config.base import ConfigError
 from router.config.loading import validate
 from router.config.settings import Settings
-from router.lab.simulation.arrivals import Arrival, Scope, arrivals_of
-from router.lab.simulation.capacity import Slo, capacity, rate_of, replicas_needed, summarise
+from router.lab.simulation import notes
+from router.lab.simulation.arrivals import Scope
+from router.lab.simulation.capacity import RESOLUTION, WARM_UP, Slo, summarise, times_at, times_of
 from router.lab.simulation.closed_loop import run_agents
+from router.lab.simulation.report import Answer, name_of
+from router.lab.simulation.sizing import Sizing, keeps_up, resized
+from router.lab.simulation.traffic import Traffic
 from router.lab.simulation.world import POLICIES, Setup, World
+from router.lab.statistics import reuse
 from router.lab.workloads.agent_tasks import ClosedLoop
-from router.lab.workloads.generators import Planned
+from router.lab.workloads.trace import prompt_tokens
 from router.routing.dispatch import QueueLimits
 from router.routing.policies import PolicyName, Tuning
 
 _SECTIONS = {
-    **{field.name: "routing" for field in fields(Tuning)},
-    **{field.name: "queue" for field in fields(QueueLimits)},
+    **{each.name: "routing" for each in fields(Tuning)},
+    **{each.name: "queue" for each in fields(QueueLimits)},
     "max_hold_s": "queue",
+    "split_above_tokens": "kv_transfer",
 }
 _CHOICES = {"policy": POLICIES, "scope": get_args(Scope)}
+_COUNTS = ("prefillers", "offload_tokens")
+
+SETTINGS = ("policy", "routing", "queue", "kv_transfer")  # that bear on a simulation
 
 Variant = dict[str, str]
 
 
+@dataclass(frozen=True)
+class Asked:
+    capacity: bool = False
+    replicas: bool = False
+    split: bool = False  # answer again, with the best division into prefillers and decoders
+    seeds: int = 1
+    keeps_fleet: bool = True  # or else the figures are those of the fleet that is needed
+
+
 @dataclass
 class Study:
-    planned: list[Planned]
+    load: Traffic | ClosedLoop
     setup: Setup
     settings: Settings
     scope: Scope
     slo: Slo
-    finds_capacity: bool
-    finds_replicas: bool
-    loop: ClosedLoop | None = None  # run in place of the planned requests
+    asked: Asked
+    model: str = ""
+    notes: list[str] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self._arrivals: dict[str, list[Arrival]] = {}
-
-    def answer(self, variant: Variant) -> dict[str, Any]:
+    def answer(self, variant: Variant) -> Answer:
         scope: Any = variant.get("scope", self.scope)
-        settings = self.settings_for(variant)
+        setup, load = self.setup_for(variant), self.load
+        about = {"variant": variant, "model": self.model, "policy": setup.policy}
+        if isinstance(load, ClosedLoop):
+            answer = about | _fleet(setup) | run_agents(setup, load, scope)
+            self._note(answer, notes.on_agents(answer))
+            return answer
+        sizing = Sizing(load, scope, self.slo, setup)
+        answer = about | self._size(load, sizing, setup, setup)
+        self._note(answer, notes.on_answer(answer, sizing.least_s))
+        if self.asked.split:
+            answer["split"] = split = about | self._split(load, sizing, setup, answer)
+            self._note(split, notes.on_answer(split, sizing.least_s))
+            self._note(answer, notes.on_split(split))
+        return answer
+
+    def setup_for(self, variant: Variant) -> Setup:
+        settings, engine = self.settings_for(variant), self.setup.engine
+        offload_tokens = int(variant.get("offload_tokens", engine.offload_tokens))
         setup = replace(
             self.setup,
             policy=variant.get("policy", self.setup.policy),
+            prefillers=int(variant.get("prefillers", self.setup.prefillers)),
+            split_above_tokens=settings.kv_transfer.split_above_tokens,
+            engine=replace(engine, offload_tokens=offload_tokens),
             tuning=settings.routing.tuning(),
             limits=settings.queue.limits(),
             longest_hold_s=settings.queue.patience().longest_hold_s(None, streams=True),
         )
-        answer = {"variant": variant, "policy": setup.policy, "replicas": setup.replicas}
-        if self.loop:
-            return answer | run_agents(setup, self.loop, scope)
-        if scope not in self._arrivals:
-            self._arrivals[scope] = arrivals_of(self.planned, self.setup.engine.block_tokens, scope)
-        arrivals = self._arrivals[scope]
-        answer |= summarise(World(setup).run(arrivals), self.slo)
-        if self.finds_capacity:
-            rate = capacity(setup, arrivals, self.slo, rate_of(arrivals))
-            answer["capacity"] = round(rate, 3) if math.isfinite(rate) else None
-        if self.finds_replicas:
-            answer["replicas_needed"] = replicas_needed(setup, arrivals, self.slo)
-        return answer
+        if self.asked.split and setup.prefillers:
+            raise ConfigError("--split finds the number of prefillers, so leave that out.")
+        if setup.replicas <= (setup.prefillers or (self.asked.split and self.asked.capacity)):
+            raise ConfigError(
+                "Prefillers are counted in --replicas, so raise it to have a decoder."
+            )
+        return setup
 
     def settings_for(self, variant: Variant) -> Settings:
         return changed(self.settings, variant, "--sweep")
 
-    def best(self, answers: list[dict[str, Any]]) -> dict[str, Any]:
+    def best(self, answers: list[Answer]) -> Answer:
         """Among those that an operator can configure, if any is."""
 
-        def merit(answer: dict[str, Any]) -> tuple[float, ...]:
+        def merit(answer: Answer) -> tuple[float, ...]:
+            rate = answer.get("capacity", answer.get("turns_per_s", 0))
             return (
                 answer["policy"] in get_args(PolicyName),
-                answer.get("capacity") or answer.get("turns_per_s") or 0,
+                math.inf if rate is None else rate,
                 -(answer.get("replicas_needed") or math.inf),
                 answer.get("slo_met", 0),
                 -(answer["first_token_ms"]["p90"] or math.inf),
             )
 
-        return max(answers, key=merit)
+        best = max(answers, key=merit)
+        rivals = [a for a in answers if a is not best and a["policy"] in get_args(PolicyName)]
+        is_sized = self.asked.capacity or self.asked.replicas
+        if close := [a for a in rivals if is_sized and _compare(best, a) is None]:
+            others = "; ".join(map(name_of, close))
+            self.notes.append(
+                f"Over these seeds, {name_of(best)} is not clearly ahead of {others}."
+            )
+        return best
 
     def snippet(self, answer: dict[str, Any]) -> str:
         """Scope is left out: it is a choice about isolation, not a setting to optimise."""
@@ -96,9 +134,96 @@ class Study:
             config.setdefault(section, {})[name] = getattr(getattr(settings, section), name)
         return yaml.safe_dump(config) if config else ""
 
+    def _size(
+        self,
+        traffic: Traffic,
+        sizing: Sizing,
+        given: Setup,
+        scaled: Setup | None,
+        near: tuple[float, int] = (0, 0),
+    ) -> Answer:
+        """Each answer is the one that held on every seed, and the figures are from the seed that
+        decided it. `scaled` has the share of prefillers for a fleet of any size."""
+        asked, answer, shown = self.asked, Answer(), given
+        seeds = range(given.seed, given.seed + asked.seeds)
+        if asked.capacity:
+            rates = sizing.capacities(given, seeds, near[0])
+            finite = [round(rate, 3) for rate in rates.values() if rate < math.inf]
+            answer["capacity"] = min(finite, default=None)
+            answer["capacity_range"] = [min(finite), max(finite)] if finite else None
+            shown = replace(given, seed=min(rates, key=rates.__getitem__))
+        if asked.replicas:
+            answer |= dict.fromkeys(("replicas_needed", "replicas_needed_range"))
+            if scaled and (counts := sizing.replica_counts(scaled, seeds, near[1])):
+                seed = max(counts, key=counts.__getitem__)
+                needed = resized(replace(scaled, seed=seed), counts[seed])
+                answer["replicas_needed"] = needed.replicas
+                answer["replicas_needed_range"] = [min(counts.values()), needed.replicas]
+                answer["prefill_needed"] = needed.prefillers
+                answer["decode_needed"] = needed.replicas - needed.prefillers
+                shown = replace(given, seed=seed) if asked.keeps_fleet else needed
+        if answer:
+            answer["seeds"] = list(seeds)
+        return self._run(traffic, sizing, shown, lengthens=asked.replicas) | answer
+
+    def _split(self, traffic: Traffic, sizing: Sizing, setup: Setup, unsplit: Answer) -> Answer:
+        given, scaled, rate = None, None, 0.0
+        if self.asked.capacity:
+            given, rate = sizing.best_division(setup, unsplit["capacity"] or 0)
+        if self.asked.replicas:
+            scaled = sizing.smallest_split(setup, unsplit["replicas_needed"])
+        halves = replace(setup, replicas=2, prefillers=1)
+        given = given or resized(scaled or halves, max(2, setup.replicas))
+        near = rate, scaled.replicas if scaled else 0
+        split = self._size(traffic, sizing, given, scaled, near)
+        return split | {"beats_unsplit": _compare(split, unsplit)}
+
+    def _run(self, traffic: Traffic, sizing: Sizing, setup: Setup, lengthens: bool) -> Answer:
+        """It starts as gently as a search's runs do, so that its figures agree with theirs."""
+        arrivals = sizing.arrivals(setup, traffic.rate * lengthens)
+        outcomes = World(setup).run(arrivals, times_at(arrivals, traffic.rate))
+        reported = [r for r in traffic.trace or () if r.cached_tokens is not None]
+        hits = sum(request.cached_tokens or 0 for request in reported)
+        return {
+            **_fleet(setup),
+            **summarise(outcomes, self.slo),
+            **times_of(outcomes[int(len(outcomes) * WARM_UP) :]),
+            "rate": round(traffic.rate, 3),
+            "keeps_up": keeps_up(outcomes, self.slo),
+            "prefill_floor": sizing.floor(setup, traffic.rate, lengthens),
+            "recorded_token_reuse": reuse([(prompt_tokens(reported), hits)])[0],
+        }
+
+    def _note(self, answer: Answer, found: Iterator[str]) -> None:
+        is_one_of_several = answer["variant"] or "beats_unsplit" in answer
+        self.notes += [
+            f"{name_of(answer)}: {note}" if is_one_of_several else note for note in found
+        ]
+
+
+def _fleet(setup: Setup) -> Answer:
+    return {
+        "replicas": setup.replicas,
+        "prefill_replicas": setup.prefillers,
+        "decode_replicas": setup.replicas - setup.prefillers,
+    }
+
+
+def _compare(first: Answer, second: Answer) -> bool | None:
+    """Whether the first did better on every seed than the second on any. None if they overlap."""
+
+    def span(answer: Answer) -> list[float]:
+        if "replicas_needed" in answer:
+            return sorted(-count for count in answer["replicas_needed_range"] or [math.inf] * 2)
+        low, high = answer["capacity_range"] or [math.inf] * 2
+        return [low, high * RESOLUTION]
+
+    (low, high), (other_low, other_high) = span(first), span(second)
+    return True if low > other_high else False if high < other_low else None
+
 
 def changed(settings: Settings, values: Mapping[str, object], source: str) -> Settings:
-    data = settings.model_dump(include={"policy", "routing", "queue"}, exclude_unset=True)
+    data = settings.model_dump(include=set(SETTINGS), exclude_unset=True)
     for name in values.keys() & _SECTIONS.keys():
         data.setdefault(_SECTIONS[name], {})[name] = values[name]
     return validate(Settings, data, {(): source})
@@ -111,10 +236,12 @@ def variants(sweeps: list[str]) -> Iterator[Variant]:
         name, _, listed = sweep.partition("=")
         name = name.rpartition(".")[2].strip()
         axes[name] = [value.strip() for value in listed.split(",") if value.strip()]
-        if not axes[name] or name not in (*_CHOICES, *_SECTIONS):
-            names = ", ".join((*_CHOICES, *_SECTIONS))
+        if not axes[name] or name not in (*_CHOICES, *_COUNTS, *_SECTIONS):
+            names = ", ".join((*_CHOICES, *_COUNTS, *_SECTIONS))
             raise ConfigError(f"--sweep: write NAME=A,B with one of {names}")
         if name in _CHOICES and not set(axes[name]) <= set(_CHOICES[name]):
             raise ConfigError(f"--sweep: {name} must be among {', '.join(_CHOICES[name])}")
+        if name in _COUNTS and not all(v.isdecimal() and len(v) < 13 for v in axes[name]):
+            raise ConfigError(f"--sweep: {name} must be whole numbers")
     for values in product(*axes.values()):
         yield dict(zip(axes, values, strict=True))

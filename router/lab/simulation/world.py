@@ -12,26 +12,21 @@ import msgspec
 
 from router.fleet.cache_sizes import sizes_of
 from router.fleet.metrics_page import EnginePage
-from router.lab.engine.scheduler import (
-    DEFAULT_ENGINE,
-    BlockStore,
-    Engine,
-    EngineSpec,
-    Request,
-    Step,
-)
+from router.lab.engine.scheduler import DEFAULT_ENGINE, BlockStore, Engine, EngineSpec, Request
 from router.lab.simulation import baselines
 from router.lab.simulation.arrivals import Arrival
+from router.lab.simulation.gpu import Gpu
 from router.routing.bookings import Bookings
 from router.routing.conversations import Conversation
 from router.routing.dispatch import Dispatcher, QueueLimits
-from router.routing.engine_stats import EngineReport, EngineStats, set_effective_weights
+from router.routing.engine_stats import EngineStats, set_effective_weights
 from router.routing.hold import TICK_S, Hold, Turn
 from router.routing.patience import STREAM_S
 from router.routing.placement import Lease, Placer
 from router.routing.policies import PolicyName, Tuning
 from router.routing.queue import Answer, Flow, Job
 from router.routing.replica import Replica
+from router.routing.splitting import SPLIT_ABOVE_TOKENS, book_prefill, unarrived_tokens
 
 POLICIES = (*get_args(PolicyName), *baselines.PEER_RULES, baselines.POOLED)
 
@@ -43,6 +38,8 @@ _QUEUE_TICK_S = 0.05
 class Setup:
     replicas: int = 8
     policy: str = "warm"
+    prefillers: int = 0  # of the replicas; the rest then decode
+    split_above_tokens: int = SPLIT_ABOVE_TOKENS
     engine: EngineSpec = field(default_factory=lambda: replace(DEFAULT_ENGINE, block_tokens=512))
     tuning: Tuning = field(default_factory=Tuning)
     limits: QueueLimits = field(default_factory=QueueLimits)
@@ -61,10 +58,10 @@ class Outcome:
     arrival: Arrival
     at: float
     lease: Lease | None = None
+    prefill: Lease | None = None  # if it was split
     turn: Turn | None = None
     hold: Hold | None = None
     held_s: float = 0.0
-    admitted_at: float = 0.0
     first_token_s: float = math.inf  # stays so if it was refused
     total_s: float = math.inf
     cached: int = 0
@@ -96,7 +93,11 @@ class _Router:
             replica.block_tokens = grain
         self.engines = [EngineStats(replica) for replica in self.replicas]
         self.placer.set_members(self.replicas)
-        self.dispatcher = Dispatcher(self.placer, limits, lambda constraint: self.replicas)
+        self.prefillers = self.replicas[: setup.prefillers]
+        decoders = self.replicas[setup.prefillers :]
+        self.dispatcher = Dispatcher(self.placer, limits, lambda constraint: decoders)
+        # Each decoder's leases whose KV is with a prefiller, and the tokens that it had of each.
+        self.awaited: dict[Replica, dict[Lease, int]] = {replica: {} for replica in decoders}
         self.hold: Hold | None = None
         if setup.policy == "warm" and setup.longest_hold_s and limits.max_requests:
             self.hold = Hold(Bookings(name, grain), self.dispatcher.candidates, limits.max_requests)
@@ -104,6 +105,16 @@ class _Router:
             self.placer.listener = self
             if self.hold:
                 self.hold.bookings.report = self._report
+
+    def split(self, lease: Lease) -> Lease | None:
+        """The prefill leg, if the router's rule wants one."""
+        awaited, world = self.awaited[lease.replica], self._world
+        unarrived = unarrived_tokens(lease, awaited.items())
+        own_tokens, above = lease.cached - unarrived, world.setup.split_above_tokens
+        prefill = book_prefill(self.placer, lease, self.prefillers, world.now, above, unarrived)
+        if prefill:
+            awaited[lease] = own_tokens
+        return prefill
 
     def _report(self, conversation: Conversation, lost_tokens: int) -> None:
         def deliver(hold: Hold, report: Conversation) -> None:
@@ -147,81 +158,6 @@ class _Router:
         self._world.after(self._world.setup.hint_delay_s or 0, deliver)
 
 
-class _Gpu:
-    """Runs one engine. Identical decode steps are taken as one, until a request interrupts."""
-
-    def __init__(self, world: "World", engine: Engine, speed: float) -> None:
-        self._world, self.engine, self._speed = world, engine, speed
-        self._step: Step | None = None
-        self._began_at = 0.0
-        self._prefill_tokens = self._prefill_seconds = self._prefills = 0.0
-        self._gaps = self._gaps_s = 0.0  # between tokens
-        self._loaded_tokens = self._load_seconds = self._loading_until = 0.0
-
-    def add(self, request: Request) -> None:
-        if load_s := self.engine.load_s(request):
-            # Loads take turns on one link.
-            self._loading_until = max(self._loading_until, self._world.now) + load_s
-            self._load_seconds += load_s
-            self._world.at(self._loading_until, self._start, request)
-        else:
-            self._start(request)
-
-    def _start(self, request: Request) -> None:
-        self.engine.add(request)
-        if self._step is None:
-            self._begin()
-        elif self._step.repeats > 1:
-            done = int((self._world.now - self._began_at) / self._step.seconds)
-            if done + 1 < self._step.repeats:
-                self._step = step = Step(self._step.seconds, [], [], done + 1)
-                self._world.at(self._began_at + step.seconds * step.repeats, self._end, step)
-
-    def report(self) -> EngineReport:
-        counters = self._prefill_tokens, self._prefill_seconds, self._prefills
-        report = EngineReport(self.engine.running, len(self.engine.waiting), *counters)
-        # The steps that have passed of a merged one count too.
-        step = self._step
-        passed = (self._world.now - self._began_at) // step.seconds if step else 0
-        gaps = passed * len(self.engine.decoding)
-        report.token_gaps = self._gaps + gaps
-        report.token_gaps_s = self._gaps_s + (gaps * step.seconds if step else 0)
-        report.loaded_tokens, report.load_seconds = self._loaded_tokens, self._load_seconds
-        return report
-
-    def _begin(self) -> None:
-        self._step = step = self.engine.begin_step()
-        self._began_at = now = self._world.now
-        step.seconds /= self._speed
-        for request in step.admitted:
-            request.owner.admitted_at = now
-        self._world.at(now + step.seconds * step.repeats, self._end, step)
-
-    def _end(self, step: Step) -> None:
-        if step is not self._step:
-            return
-        now, self._step = self._world.now, None
-        for request in step.prefilled:
-            outcome = request.owner
-            outcome.first_token_s, outcome.cached = now - outcome.at, request.cached
-            outcome.loaded = request.loaded
-            outcome.lease.prefilled()
-            self._loaded_tokens += request.loaded
-            self._prefill_tokens += request.prompt_tokens - request.cached
-            self._prefill_seconds += now - outcome.admitted_at
-            self._prefills += 1
-        gaps = step.repeats * (len(self.engine.decoding) - len(step.prefilled))
-        self._gaps, self._gaps_s = self._gaps + gaps, self._gaps_s + gaps * step.seconds
-        for request in self.engine.end_step(step.repeats):
-            request.owner.total_s = now - request.owner.at
-            request.owner.lease.close(
-                output_tokens=request.output_tokens, now=now, cached_tokens=request.cached
-            )
-            self._world.ended(request.owner)
-        if self.engine.has_work:
-            self._begin()
-
-
 class World:
     def __init__(
         self, setup: Setup, on_end: Callable[[Outcome], bool] = lambda outcome: True
@@ -235,12 +171,12 @@ class World:
         self._deal = random.Random(setup.seed)
         spec = setup.engine
         pool = BlockStore(setup.replicas * spec.cache_tokens // spec.block_tokens)
-        self.gpus: dict[str, _Gpu] = {}
+        self.gpus: dict[str, Gpu] = {}
         for index in range(setup.replicas):
             pooled = setup.policy == baselines.POOLED
             engine = baselines.PooledEngine(spec, pool) if pooled else Engine(spec)
             speed = setup.speeds[index % len(setup.speeds)]
-            self.gpus[f"replica{setup.seed}-{index}"] = _Gpu(self, engine, speed)
+            self.gpus[f"replica{setup.seed}-{index}"] = Gpu(self, engine, speed)
         self.routers = [_Router(self, f"router{n}", pool) for n in range(setup.routers)]
         self._has_room = False
         for router in self.routers:
@@ -251,6 +187,29 @@ class World:
 
     def after(self, delay: float, action: Callable[..., None], *arguments: Any) -> None:
         self.at(self.now + delay, action, *arguments)
+
+    def prefilled(self, request: Request) -> None:
+        outcome = request.owner
+        if request.is_received:
+            for router in self.routers:
+                router.awaited.get(outcome.lease.replica, {}).pop(outcome.lease, None)
+        else:
+            outcome.cached, outcome.loaded = request.cached, request.loaded
+        if request.is_received or not outcome.prefill:
+            outcome.first_token_s = self.now - outcome.at
+            outcome.lease.prefilled()
+
+    def finished(self, request: Request) -> None:
+        outcome, now = request.owner, self.now
+        if outcome.prefill and not request.is_received:
+            outcome.prefill.close(now=now, cached_tokens=request.cached)
+            self._call(outcome, outcome.lease, outcome.arrival.output_tokens, is_received=True)
+            return
+        outcome.total_s = now - outcome.at
+        outcome.lease.close(
+            output_tokens=request.output_tokens, now=now, cached_tokens=outcome.cached
+        )
+        self.ended(outcome)
 
     def ended(self, outcome: Outcome) -> None:
         if outcome.hold and outcome.turn:
@@ -321,24 +280,41 @@ class World:
         for router in self.routers:
             for engine, gpu in zip(router.engines, self.gpus.values(), strict=True):
                 engine.observe(gpu.report(), engine.booked())
-            set_effective_weights(router.engines, self.now, 0)
+            set_effective_weights(router.engines[self.setup.prefillers :], self.now, 0)
+            if router.prefillers:
+                set_effective_weights(router.engines[: self.setup.prefillers], self.now, 0)
 
     def _dispatch(self, outcome: Outcome, router: _Router, job: Job) -> None:
         outcome.held_s = self.now - outcome.at
         if lease := router.dispatcher.submit(job, self.now):
-            self._send(outcome, lease)
+            self._send(outcome, router, lease)
         else:
-            job.deliver = lambda answer: self._send(outcome, answer)
+            job.deliver = lambda answer: self._send(outcome, router, answer)
             router.dispatcher.wait(job, self.now)
 
-    def _send(self, outcome: Outcome, answer: Answer) -> None:
+    def _send(self, outcome: Outcome, router: _Router, answer: Answer) -> None:
         if isinstance(answer, Exception):
             raise answer
         if not isinstance(answer, Lease):
             self.ended(outcome)
             return
-        outcome.lease, arrival = answer, outcome.arrival
+        outcome.lease = answer
         if outcome.hold and outcome.turn:
             outcome.hold.placed(outcome.turn, answer)
-        request = Request(arrival.blocks, arrival.prompt.tokens, arrival.output_tokens, outcome)
-        self.after(self.setup.engine.overhead_s, self.gpus[answer.replica.name].add, request)
+        outcome.prefill = router.split(answer) if router.prefillers else None
+        if outcome.prefill:
+            self._call(outcome, outcome.prefill, 1)
+        else:
+            self._call(outcome, answer, outcome.arrival.output_tokens)
+
+    def _call(self, outcome: Outcome, lease: Lease, output: int, is_received: bool = False) -> None:
+        arrival = outcome.arrival
+        request = Request(
+            arrival.blocks,
+            arrival.prompt.tokens,
+            output,
+            outcome,
+            is_received,
+            arrival.recorded_hit,
+        )
+        self.after(self.setup.engine.overhead_s, self.gpus[lease.replica.name].add, request)

@@ -27,6 +27,8 @@ class Planned:
     tenant: str = ""
     user: str = ""
     at: float = 0.0
+    model: str = ""  # these two are known only of recorded requests
+    cached_tokens: int | None = None
 
     def body(self) -> dict[str, Any]:
         """A streaming chat request whose output has a fixed length."""
