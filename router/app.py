@@ -48,6 +48,7 @@ from router.telemetry.metrics import Metrics
 from router.telemetry.recorder import TraceRecorder
 from router.telemetry.reporter import Reporter
 from router.telemetry.usage_log import UsageLog
+from router.tenancy.provider import follow_provider
 from router.tenancy.reloading import Tenants
 from router.tenancy.roster import Source
 
@@ -73,6 +74,7 @@ class Router:
         delay = settings.shutdown.delay_s
         self._delay_s = KUBERNETES_SHUTDOWN_DELAY_S * in_pod if delay is None else delay
 
+        self.signing_keys = self.tenants.signing_keys
         self.metrics = Metrics()
         self.usage_log = UsageLog(settings.usage_log) if settings.usage_log else None
         self.reporter = Reporter(self.metrics, self.usage_log)
@@ -158,6 +160,8 @@ class Router:
                 return "loading a tokenizer"
             if self.sharing and self.sharing.is_up is not False and not self.sharing.has_loaded:
                 return "loading hints from Redis"
+            if self.signing_keys.is_loading:
+                return "loading the sign-in provider's keys"
             if self.limit_sharing and self.limit_sharing.is_loading:
                 return "loading tenants' use from Redis"
         self._patient_until = 0.0
@@ -205,6 +209,8 @@ class Router:
                     "no tenants are configured, so callers are NOT isolated from each other: "
                     "credentials and cache_salt pass through as they are sent"
                 )
+            if self.tenants.warning:
+                log.warning("%s", self.tenants.warning)
             yield
 
     async def drain(self) -> None:
@@ -298,6 +304,7 @@ class Router:
         )
         self._spawn(self.tokenizers.run(http))
         self._spawn(self._transfer_canary.run(http))
+        self._spawn(follow_provider(self.signing_keys))
         optional = self.holding, self.sharing, self.limit_sharing, self.tenants, self.usage_log
         for part in (fleet, watchdog, self.transfers, self.status, *optional, *self.watches):
             if part:
@@ -332,6 +339,8 @@ class Router:
 
     def _export_gauges(self) -> None:
         gauge = self.metrics.gauge
+        keys = self.signing_keys
+        gauge("sign_in_failing", "1 while its keys cannot be fetched.", lambda: bool(keys.problem))
         if usage := self.usage_log:
             gauge("usage_log_failing", "1 while it cannot be written.", lambda: bool(usage.problem))
             gauge("usage_log_waiting_lines", "Lines not yet written.", lambda: usage.waiting)

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from router.cli import audit, bench, demo, explain, serving, simulate, usage
+from router.cli import audit, bench, demo, explain, key, serving, simulate, usage
 from router.config.base import ConfigError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 for command in (
     serving.serve,
     serving.check_config,
+    key.key,
     usage.usage,
     demo.demo,
     audit.audit,

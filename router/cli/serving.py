@@ -5,6 +5,7 @@ import contextlib
 import os
 import resource
 import signal
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -113,6 +114,8 @@ def check_config(
     settings = load_settings(file, {}, os.environ)
     check_settings(settings, file)
     tenants = load_tenants(settings, file, {}, os.environ)
+    if tenants.warning:
+        print(f"Warning: {tenants.warning}.", file=sys.stderr)
     if show:
         print(settings.model_dump_json(indent=2))
         return

@@ -20,7 +20,13 @@ from yarl import URL
 from router.config.aliases import AliasSettings
 from router.config.base import Port, Section, as_list
 from router.config.picker import PickerSettings
-from router.config.tenants import CanarySettings, IngressSettings, TenantSettings
+from router.config.tenants import (
+    CanarySettings,
+    IngressSettings,
+    OidcSettings,
+    TenantSettings,
+    TenantTerms,
+)
 from router.config.transfers import HostAndPort, TransferSettings
 from router.routing.dispatch import QueueLimits
 from router.routing.outliers import EjectionRules
@@ -194,9 +200,12 @@ class Settings(Section):
     aliases: AliasSettings = Field(default_factory=dict)
 
     salt_secret: SecretStr | None = None
+    previous_salt_secret: SecretStr | None = None
     tenants: list[TenantSettings] = []
     tenants_file: Path | None = None
+    tenant_defaults: TenantTerms | None = None  # if set, tenants that are not listed are admitted
     ingress: IngressSettings | None = None
+    oidc: OidcSettings | None = None
     canary: CanarySettings = CanarySettings()
 
     redis: SecretStr | None = None
@@ -216,7 +225,7 @@ class Settings(Section):
     @property
     def has_tenants(self) -> bool:
         # An emptied list still counts: losing the last tenant must not open the door to everyone.
-        return "tenants" in self.model_fields_set or self.tenants_file is not None
+        return "tenants" in self.model_fields_set or bool(self.tenants_file or self.tenant_defaults)
 
     @model_validator(mode="before")
     @classmethod
@@ -224,6 +233,8 @@ class Settings(Section):
         if not isinstance(data, dict):
             return data
         kept = {key: value for key, value in data.items() if value is not None}
+        if "oidc" in data:
+            kept.setdefault("oidc", {})  # a section left blank must not leave the door open
         return {"tenants": [], **kept} if "tenants" in data else kept
 
     @field_validator("redis")
@@ -240,7 +251,7 @@ class Settings(Section):
         cls._one_line(secret)
         return secret
 
-    @field_validator("upstream_api_key", "salt_secret")
+    @field_validator("upstream_api_key", "salt_secret", "previous_salt_secret")
     @classmethod
     def _one_line(cls, secret: SecretStr) -> SecretStr:
         # A secret made with `echo` ends in a newline that is no part of it.
@@ -257,8 +268,18 @@ class Settings(Section):
                 f"salt_secret: tenants need a secret of at least {MIN_SECRET_CHARS} characters; "
                 "set WARMROUTE_SALT_SECRET to the output of `openssl rand -hex 32`"
             )
-        if self.ingress and not self.has_tenants:
-            problems.append("ingress: it names tenants, so list them under `tenants`")
+        if 0 < len(self.previous_salt_secret or "") < MIN_SECRET_CHARS:
+            problems.append("previous_salt_secret: it is too short to have been a salt_secret")
+        for name in ("ingress", "oidc"):
+            if getattr(self, name) and not self.has_tenants:
+                problems.append(
+                    f"{name}: it names tenants, so list them under `tenants`, or set "
+                    "`tenant_defaults: {}` to admit any"
+                )
+        if self.tenant_defaults and not (self.ingress or self.oidc):
+            problems.append(
+                "tenant_defaults: it is for tenants named by `oidc` or `ingress`; add one"
+            )
         if self.port == self.admin_port != 0:
             problems.append("admin_port: it must differ from port")
         taken = {self.port, self.admin_port}

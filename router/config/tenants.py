@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     IPvAnyNetwork,
@@ -13,13 +14,18 @@ from pydantic import (
     SecretStr,
     model_validator,
 )
+from yarl import URL
 
 from router.config.base import Section, as_list
 
 Scope = Literal["organisation", "user", "request", "group"]
 Permission = Literal["kv_transfer_params", "data_parallel_rank", "priority", "kv_cache_report_mode",
-                     "mm_payload"]  # fmt: skip
-Name = Annotated[str, Field(min_length=1, max_length=128)]
+                     "mm_payload", "pass_routes"]  # fmt: skip
+# A shared secret would let whoever can read the config make tokens.
+Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512",
+                    "EdDSA"]  # fmt: skip
+LONGEST_TENANT = 128
+Name = Annotated[str, Field(min_length=1, max_length=LONGEST_TENANT)]
 _Limit = Annotated[int, Field(gt=0, le=10**14)]
 
 
@@ -50,9 +56,9 @@ def _either_spelling(scope: Any) -> Any:
     return "organisation" if scope == "organization" else scope
 
 
-class TenantSettings(Section):
-    name: Name
-    api_keys: Annotated[list[KeySettings], BeforeValidator(_one_or_many)] = []
+class TenantTerms(Section):
+    """What a tenant may do."""
+
     models: Annotated[list[str], BeforeValidator(as_list)] | None = None
     scope: Annotated[Scope, BeforeValidator(_either_spelling)] = "organisation"
     group: Name | None = None
@@ -69,6 +75,35 @@ class TenantSettings(Section):
         if (self.scope == "group") != (self.group is not None):
             raise ValueError("to share a cache, set both `scope: group` and `group: NAME`")
         return self
+
+
+class TenantSettings(TenantTerms):
+    name: Name
+    api_keys: Annotated[list[KeySettings], BeforeValidator(_one_or_many)] = []
+
+
+def _web_address(text: str) -> str:
+    url = URL(text)
+    if url.scheme not in ("http", "https") or not url.host or url.user or url.password:
+        raise ValueError("write it as https://host/path, with no credential")
+    return text
+
+
+class OidcSettings(Section):
+    """An OpenID Connect provider whose JWTs name the tenant."""
+
+    issuer: Annotated[str, AfterValidator(_web_address)]
+    audience: Annotated[list[Name], BeforeValidator(_one_or_many), Field(min_length=1)]
+    algorithms: Annotated[list[Algorithm], BeforeValidator(as_list), Field(min_length=1)] = [
+        "RS256"
+    ]
+    tenant_claim: Name = "tenant"
+    user_claim: Name = "sub"
+    jwks_url: Annotated[str, AfterValidator(_web_address)] | None = None
+
+    @property
+    def provider(self) -> tuple[str, str | None]:
+        return self.issuer, self.jwks_url
 
 
 class IngressSettings(Section):

@@ -1,13 +1,13 @@
-"""Who is calling: from a key or a trusted ingress's header to a tenant."""
+"""Who is calling: from a key, a token or a trusted ingress's header to a tenant."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from ipaddress import IPv6Address, ip_address
 
 from router.api.aliases import Aliases
 from router.config.tenants import IngressSettings, TenantSettings
 from router.routing.queue import Flow
-from router.tenancy import response_ids
+from router.tenancy import response_ids, tokens
 from router.tenancy.ledger import Rate
 from router.tenancy.response_ids import Owner
 from router.tenancy.roster import Roster, key_digest
@@ -17,6 +17,7 @@ USER_HEADER = "X-Warmroute-User"
 LONGEST_NAME = 256  # of a user or model in the usage log
 
 _PRIORITIES = {"high": -1, "normal": 0, "low": 1}
+_MOST_CALLERS = 50_000  # tokens can name any number of users
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,7 @@ class Caller:
     user: str = ""  # as its credential names it
     rate: Rate | None = None
     aliases: Aliases | None = None
+    previous_secret: bytes = field(default=b"", repr=False)  # while the secret is being rotated
 
     @property
     def owner(self) -> Owner:
@@ -43,7 +45,10 @@ class Caller:
 
     def holder_tag(self, response_id: str) -> str | None:
         """The tag of the replica that holds a response, if its id was made for this caller."""
-        return response_ids.holder_tag(self.secret, response_id, self.owner)
+        tag = response_ids.holder_tag(self.secret, response_id, self.owner)
+        if tag is None and self.previous_secret:
+            return response_ids.holder_tag(self.previous_secret, response_id, self.owner)
+        return tag
 
     def may(self, permission: str) -> bool:
         return self.space is None or permission in self.space.allow
@@ -58,8 +63,11 @@ class Directory:
     A caller is built when it first calls, so the cost of a reload does not grow with the tenants.
     """
 
-    def __init__(self, roster: Roster, aliases: Aliases | None = None) -> None:
+    def __init__(
+        self, roster: Roster, aliases: Aliases | None = None, keys: tokens.SigningKeys | None = None
+    ) -> None:
         self._roster, self._aliases = roster, aliases
+        self._signing_keys = keys if roster.takes_tokens else None
         self.has_rates = roster.has_rates
         self._callers: dict[tuple[str, str], Caller] = {}  # by tenant, and the user of a key
 
@@ -67,18 +75,24 @@ class Directory:
     def tenants(self) -> Collection[str]:
         return self._roster.tenants.keys()
 
-    def caller_of(self, tenant: str) -> Caller | None:
-        return self._caller(tenant, "") if tenant in self._roster.tenants else None
+    def caller_of(self, tenant: str, user: str = "") -> Caller | None:
+        roster = self._roster
+        is_known = tenant in roster.tenants or (roster.defaults and tokens.is_tenant_name(tenant))
+        return self._caller(tenant, user) if is_known else None
 
     def identify(self, headers: Mapping[str, str], peer: str | None) -> Caller | None:
+        """Raises `ApiError` for a token that is refused, to say why."""
         ingress = self._roster.ingress
         if ingress and ingress.tenant_header in headers and _is_from(ingress, peer):
             caller = self.caller_of(headers[ingress.tenant_header])
         else:
             scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-            caller = self._holder_of(bearer) if scheme.lower() == "bearer" else None
+            bearer = bearer if scheme.lower() == "bearer" else ""
+            caller = self._holder_of(bearer)
             if caller is None and "X-Api-Key" in headers:
                 caller = self._holder_of(headers["X-Api-Key"])
+            if caller is None and self._signing_keys:
+                caller = self._named_in(self._signing_keys, bearer, headers.get("X-Api-Key", ""))
         if caller and caller.space and caller.space.scope == "user" and not caller.space.user:
             return replace(caller, space=replace(caller.space, user=headers.get(USER_HEADER, "")))
         return caller
@@ -88,10 +102,26 @@ class Directory:
         name = self._roster.tenant_of.get(digest)
         return self._caller(name, self._roster.user_of.get(digest, "")) if name else None
 
+    def _named_in(self, keys: tokens.SigningKeys, *credentials: str) -> Caller | None:
+        token = next(filter(tokens.SHAPE.fullmatch, map(str.strip, credentials)), None)
+        if token is None:
+            return None
+        tenant, user, _ = keys.verify(token, key_digest(token))
+        if (caller := self.caller_of(tenant, user)) is None:
+            raise tokens.refusal(f"its tenant, `{tenant}`, is not listed")
+        if not user and caller.space and caller.space.scope == "user":
+            # Its holder could otherwise name any user.
+            raise tokens.refusal("it names no user, and this tenant has a cache for each")
+        return caller
+
     def _caller(self, name: str, user: str) -> Caller:
         if caller := self._callers.get((name, user)):
             return caller
-        tenant = TenantSettings.model_validate_json(self._roster.tenants[name])
+        if len(self._callers) >= _MOST_CALLERS:
+            self._callers.clear()
+        listed = self._roster.tenants.get(name)
+        tenant = TenantSettings.model_validate_json(listed) if listed else self._roster.defaults
+        assert tenant
         space = CacheSpace(
             self._roster.secret,
             tenant.scope,
@@ -106,7 +136,7 @@ class Directory:
             name,
             tenant.weight,
             priority,
-            has_rivals=len(self._roster.tenants) > 1,
+            has_rivals=len(self._roster.tenants) > 1 or self._roster.defaults is not None,
             is_outranked=any(_PRIORITIES[other] < priority for other in self._roster.priorities),
         )
         rate = Rate(tenant.requests_per_minute or 0, tenant.tokens_per_minute or 0)
@@ -116,6 +146,7 @@ class Directory:
             user=user,
             rate=rate if any(rate) else None,
             aliases=self._aliases,
+            previous_secret=self._roster.previous_secret,
         )
         self._callers[name, user] = caller
         return caller

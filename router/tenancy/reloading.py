@@ -10,6 +10,7 @@ from router.config.base import ConfigError
 from router.config.settings import Settings
 from router.tenancy.directory import ANYONE, Caller, Directory
 from router.tenancy.roster import Reading, Roster, Source, file_digest, read, read_in_child
+from router.tenancy.tokens import SigningKeys
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ class Tenants:
             raise ConfigError(reading.problem)
         assert reading.settings
         self._is_logged = reading.settings.usage_log is not None
+        self.signing_keys = SigningKeys()
+        self.warning = reading.warning
         self.directory: Directory | None = None
         self._take(reading.settings, reading.roster)
         self.are_configured = reading.asks_for_keys  # so callers need a credential
@@ -78,11 +81,15 @@ class Tenants:
             self.are_configured, self.problem = self.directory is not None, ""
             if self.directory:
                 log.info("reloaded %d tenants", len(self.directory.tenants))
+            if reading.warning and reading.warning != self.warning:
+                log.warning("%s", reading.warning)
+            self.warning = reading.warning
 
     def _take(self, settings: Settings, roster: Roster | None) -> None:
         self.settings = settings  # as they were last read without a mistake
         self.aliases = aliases = Aliases.of(settings.aliases)
-        self.directory = Directory(roster, aliases) if roster else None
+        self.directory = Directory(roster, aliases, self.signing_keys) if roster else None
+        self.signing_keys.configure(settings.oidc)
         is_plain = not (aliases or self._is_logged)
         self._anyone = ANYONE if is_plain else Caller(is_metered=self._is_logged, aliases=aliases)
 

@@ -18,11 +18,15 @@ from typing import Any
 from router.config.base import ConfigError, Section
 from router.config.loading import load_settings, read_text, read_yaml, validate
 from router.config.settings import Settings
-from router.config.tenants import IngressSettings, KeySettings, TenantSettings
+from router.config.tenants import IngressSettings, KeySettings, TenantSettings, TenantTerms
+
+SHORT_KEY_CHARS = 20
 
 _CHILD_TIMEOUT_S = 120
 _CHILD_CODE = f"import gc; gc.disable(); import {__name__} as roster; roster.answer_parent()"
-_NAMES_TENANTS = re.compile(r"""^[^#\n]*\btenants(_file)?["']?\s*:""", re.MULTILINE)
+_NAMES_TENANTS = re.compile(
+    r"""^[^#\n]*\b(tenants(_file)?|tenant_defaults|oidc)["']?\s*:""", re.MULTILINE
+)
 
 
 class _TenantsFile(Section):
@@ -40,11 +44,18 @@ class Source:
 class Roster:
     secret: bytes
     ingress: IngressSettings | None
+    previous_secret: bytes = b""
+    defaults: TenantTerms | None = None
+    takes_tokens: bool = False
     tenants: dict[str, str] = field(default_factory=dict)  # each one's settings as JSON, less keys
     tenant_of: dict[bytes, str] = field(default_factory=dict)  # by a key's digest
     user_of: dict[bytes, str] = field(default_factory=dict)  # for the keys that name a user
     priorities: set[str] = field(default_factory=set)  # all that some tenant has
     has_rates: bool = False  # some tenant has a limit for a minute
+
+    def note_terms(self, terms: TenantTerms) -> None:
+        self.priorities.add(terms.priority)
+        self.has_rates |= bool(terms.requests_per_minute or terms.tokens_per_minute)
 
 
 @dataclass
@@ -54,6 +65,7 @@ class Reading:
     files: dict[str, bytes] = field(default_factory=dict)  # each one's digest, before it was read
     roster: Roster | None = None  # None if there is a problem, or no tenants are configured
     problem: str = ""
+    warning: str = ""
     asks_for_keys: bool = False  # the config has tenants, or looks as if it was meant to
     settings: Settings | None = None  # less the tenants; None if there is a problem
 
@@ -103,6 +115,7 @@ class _Reader:
     def __init__(self, source: Source) -> None:
         self._source = source
         self.reading = Reading()
+        self._with_short_keys: dict[str, None] = {}
 
     def read(self) -> None:
         config, name = self._source.config, "settings"
@@ -124,6 +137,11 @@ class _Reader:
     def _roster(self, settings: Settings, name: str) -> Roster:
         assert settings.salt_secret
         roster = Roster(settings.salt_secret.get_secret_value().encode(), settings.ingress)
+        if previous := settings.previous_salt_secret:
+            roster.previous_secret = previous.get_secret_value().encode()
+        roster.defaults, roster.takes_tokens = settings.tenant_defaults, settings.oidc is not None
+        if roster.defaults:
+            roster.note_terms(roster.defaults)
         lists = [(name, settings.tenants)]
         if path := settings.tenants_file:
             found = validate(_TenantsFile, read_yaml(self._watched(path)), {(): str(path)})
@@ -136,6 +154,12 @@ class _Reader:
         ]
         if problems:
             raise ConfigError("\n".join(problems))
+        if names := list(self._with_short_keys):
+            shown = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+            self.reading.warning = (
+                f"short keys can be guessed, and these tenants have one of under {SHORT_KEY_CHARS} "
+                f"characters: {shown}. `warmroute key` makes a long one"
+            )
         return roster
 
     def _add(self, roster: Roster, tenant: TenantSettings) -> list[str]:
@@ -144,33 +168,39 @@ class _Reader:
         roster.tenants[tenant.name] = tenant.model_dump_json(
             exclude={"api_keys"}, exclude_unset=True
         )
-        roster.priorities.add(tenant.priority)
-        roster.has_rates |= bool(tenant.requests_per_minute or tenant.tokens_per_minute)
-        if not tenant.api_keys and not roster.ingress:
-            return ["api_keys: nobody can call as this tenant; add a key, or configure `ingress`"]
+        roster.note_terms(tenant)
+        if not (tenant.api_keys or roster.ingress or roster.takes_tokens):
+            fix = "add a key, or configure `oidc` or `ingress`"
+            return [f"api_keys: nobody can call as this tenant; {fix}"]
         problems = []
         for index, key in enumerate(tenant.api_keys):
             try:
-                for digest in self._digests(key):
+                for digest in self._digests(key, tenant.name):
                     _assign(roster, digest, tenant, key.user)
             except ConfigError as error:
                 problems.append(f"api_keys[{index}]: {error}")
         return problems
 
-    def _digests(self, key: KeySettings) -> list[bytes]:
+    def _digests(self, key: KeySettings, tenant: str) -> list[bytes]:
         if key.sha256:
-            digests = [bytes.fromhex(key.sha256)]
-        elif key.file:
-            lines = [line.strip() for line in read_text(self._watched(key.file)).splitlines()]
-            digests = [key_digest(line) for line in lines if line and not line.startswith("#")]
-        elif key.env:
-            digests = [key_digest(self._source.env.get(key.env, ""))]
+            keys, digests = [], [bytes.fromhex(key.sha256)]
         else:
-            assert key.key
-            digests = [key_digest(key.key.get_secret_value())]
+            keys = self._keys(key)
+            digests = [key_digest(text) for text in keys]
         if not digests or key_digest("") in digests:
             raise ConfigError(f"{key.file or key.env or 'it'} holds no key; put one there")
+        if any(len(text.strip()) < SHORT_KEY_CHARS for text in keys):
+            self._with_short_keys[tenant] = None
         return digests
+
+    def _keys(self, key: KeySettings) -> list[str]:
+        if key.file:
+            lines = [line.strip() for line in read_text(self._watched(key.file)).splitlines()]
+            return [line for line in lines if line and not line.startswith("#")]
+        if key.env:
+            return [self._source.env.get(key.env, "")]
+        assert key.key
+        return [key.key.get_secret_value()]
 
 
 def _assign(roster: Roster, digest: bytes, tenant: TenantSettings, user: str | None) -> None:
