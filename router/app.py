@@ -15,6 +15,7 @@ from router.admin import fleet_view
 from router.admin.app import admin_app
 from router.admin.gauges import export_gauges, export_savings
 from router.admin.status.page import StatusPage
+from router.api.surface import Surface
 from router.config.base import ConfigError
 from router.config.settings import Settings
 from router.decision.admission import Admission
@@ -24,7 +25,9 @@ from router.decision.holding import holding_for
 from router.decision.limits import TenantLimits
 from router.decision.offload import Offload
 from router.decision.retries import Retries
+from router.decision.standby import Standby
 from router.decision.transfers import Transfers
+from router.edits import Edits
 from router.fleet.canary import Canary
 from router.fleet.dns import follow_dns
 from router.fleet.fleet import Fleet
@@ -93,6 +96,8 @@ class Router:
             else None
         )
         self.watches = discoveries(settings.kubernetes, env, self.fleet)
+        wait_s = settings.queue.wait_for_replica_s
+        self.standby = Standby(self.fleet, wait_s, settings) if wait_s else None
         self.decider = Decider(
             fleet=self.fleet,
             tenants=self.tenants,
@@ -102,6 +107,11 @@ class Router:
             admission=Admission(self.fleet, self.dispatcher),
             reporter=self.reporter,
             holding=self.holding,
+            standby=self.standby,
+        )
+        self.surface = Surface(settings, self.why_unready, self._engine_version)
+        self.edits = Edits(
+            settings, self.tenants, self.fleet, self.decider.buffers, self.surface, _listed_in
         )
         self.limit_sharing = (
             LimitSharing(settings, self.decider.limits.ledger, lambda: self.tenants.have_rates)
@@ -123,6 +133,7 @@ class Router:
             decider=self.decider,
             forwarder=self.forwarder,
             reporter=self.reporter,
+            surface=self.surface,
             mute_connections=MuteConnections(settings.timeouts.upload_s),
             options=ReplyOptions(settings.decision_headers, lambda: self._is_draining),
             router_key=self._key.encode(),
@@ -145,12 +156,9 @@ class Router:
         if self._is_draining:
             return "shutting down"
         servers = self.fleet.servers.values()
-        live = [server for server in servers if server.is_usable]
-        if not live:
-            return "no replica is up"
-        must_prove = self.tenants.are_configured and not self.settings.canary.trust_routes
-        if must_prove and not any("isolated" in server.verdicts.values() for server in live):
-            return "no replica has shown that it honours the salt"
+        # A router that holds requests for a replica to start must go on getting them.
+        if self.standby is None and (cause := self._why_no_replica()):
+            return cause
         now = time.monotonic()
         self._patient_until = min(self._patient_until, now + self.settings.timeouts.startup_s)
         if now < self._patient_until:
@@ -182,7 +190,9 @@ class Router:
             stack.push_async_callback(self._stop_background_work)
             admin = admin_app(self.why_unready, self._metrics_page, self._fleet_view, self.status)
             admin_runner = web.AppRunner(admin, access_log=None, shutdown_timeout=0.1)
-            self.admin_port = await self._listen(stack, admin_runner, settings.admin_port)
+            self.admin_port = await self._listen(
+                stack, admin_runner, settings.admin_host or settings.host, settings.admin_port
+            )
             api = web.Server(
                 self.proxy,
                 handler_cancellation=True,
@@ -194,7 +204,7 @@ class Router:
                 max_field_size=settings.limits.header_bytes,
             )
             api_runner = web.ServerRunner(api, shutdown_timeout=0.5)
-            self.port = await self._listen(stack, api_runner, settings.port)
+            self.port = await self._listen(stack, api_runner, settings.host, settings.port)
             self._api_runner = api_runner
             if self.picker:
                 await stack.enter_async_context(self.picker.listening())
@@ -223,6 +233,8 @@ class Router:
             await site.stop()
         if self.picker:
             self.picker.stop_accepting()
+        if self.standby is not None:
+            self.standby.close()
         deadline = time.monotonic() + self.settings.shutdown.deadline_s
         while self.decider.limits.in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
@@ -250,51 +262,56 @@ class Router:
             await self.fleet.pacer.turn("canary")
         return await send(request)
 
+    def _why_no_replica(self) -> str:
+        live = [s for s in self.fleet.servers.values() if s.is_usable and not s.is_drained]
+        if not live:
+            return "no replica is up"
+        must_prove = self.tenants.are_configured and not self.settings.canary.trust_routes
+        if must_prove and not any("isolated" in server.verdicts.values() for server in live):
+            return "no replica has shown that it honours the salt"
+        return ""
+
+    def _engine_version(self) -> str:
+        """The oldest, since a client can rely only on what all the replicas have."""
+        versions = [server.version for server in self.fleet.servers.values() if server.version]
+        return ".".join(map(str, min(versions))) if versions else "unknown"
+
     def _awaits_canary(self, server: Server) -> bool:
         if self._transfer_canary.awaits(server):
             return True
         return self.tenants.are_configured and server.state == "up" and not server.canary_has_run
 
-    async def _listen(self, stack: contextlib.AsyncExitStack, runner: Any, port: int) -> int:
+    async def _listen(
+        self, stack: contextlib.AsyncExitStack, runner: Any, host: str, port: int
+    ) -> int:
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        host = self.settings.host
         try:
             await web.TCPSite(runner, None if host == "*" else host, port, backlog=_BACKLOG).start()
         except OSError as error:
             cause = error.strerror or error
             raise ConfigError(
-                f"cannot listen on {host}:{port} ({cause}); change --host, --port or --admin-port"
+                f"cannot listen on {host}:{port} ({cause}); change --host, --port, --admin-host or --admin-port"
             ) from None
         return int(runner.addresses[0][1])
 
     def _start_background_work(self, http: aiohttp.ClientSession) -> None:
         settings, fleet = self.settings, self.fleet
 
-        def wake_canaries() -> None:
+        def reloaded() -> None:
+            self.edits.apply()
             for server in fleet.servers.values():
                 if not server.canary_has_run:
                     server.ask_for_canary()
 
         def watch(server: Server) -> None:
+            self.edits.check_drain(server)
             self._spawn(Monitor(server, fleet, http, settings.health).run())
             canary = Canary(server, http, settings.canary.trust_routes)
             self._spawn(canary.run(is_needed=lambda: self.tenants.are_configured))
 
-        fleet.on_join, self.tenants.on_reload = watch, wake_canaries
-        listed = [
-            Endpoint(
-                endpoint_name(r.url),
-                r.url,
-                weight=r.weight,
-                cache_tokens=r.cache_tokens,
-                role=r.role,
-                pull_address=r.pull_address,
-                offload_tokens=r.offload_tokens,
-            )
-            for r in settings.replicas
-        ]
-        fleet.set_endpoints("replicas", listed)
+        fleet.on_join, self.tenants.on_reload = watch, reloaded
+        self.edits.start()
         for url in settings.dns:
             self._spawn(follow_dns(url, fleet))
         for url in settings.prefill_dns:
@@ -305,9 +322,10 @@ class Router:
         self._spawn(self.tokenizers.run(http))
         self._spawn(self._transfer_canary.run(http))
         self._spawn(follow_provider(self.signing_keys))
-        optional = self.holding, self.sharing, self.limit_sharing, self.tenants, self.usage_log
-        for part in (fleet, watchdog, self.transfers, self.status, *optional, *self.watches):
-            if part:
+        always = fleet, watchdog, self.transfers, self.status, self.tenants, self.edits
+        optional = self.holding, self.sharing, self.limit_sharing, self.usage_log, self.standby
+        for part in (*always, *optional, *self.watches):
+            if part is not None:
                 self._spawn(part.run())
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -341,6 +359,12 @@ class Router:
         gauge = self.metrics.gauge
         keys = self.signing_keys
         gauge("sign_in_failing", "1 while its keys cannot be fetched.", lambda: bool(keys.problem))
+        gauge("config_stale", "1 while an edit is not in force.", lambda: bool(self.edits.problem))
+        if (standby := self.standby) is not None:
+            self.metrics.gauges(
+                "standby_requests", "Requests that wait for a model's first replica.", ("model",),
+                lambda: [((model,), count) for model, count in standby.by_model().items()],
+            )  # fmt: skip
         if usage := self.usage_log:
             gauge("usage_log_failing", "1 while it cannot be written.", lambda: bool(usage.problem))
             gauge("usage_log_waiting_lines", "Lines not yet written.", lambda: usage.waiting)
@@ -353,6 +377,21 @@ class Router:
         redis = "off" if self.sharing is None else "up" if self.sharing.is_up else "away"
         summary = {"policy": self.settings.policy, "unready": self.why_unready(), "redis": redis}
         return fleet_view.describe(summary, self.fleet, self.dispatcher, self.reporter)
+
+
+def _listed_in(settings: Settings) -> list[Endpoint]:
+    return [
+        Endpoint(
+            endpoint_name(r.url),
+            r.url,
+            weight=r.weight,
+            cache_tokens=r.cache_tokens,
+            role=r.role,
+            pull_address=r.pull_address,
+            offload_tokens=r.offload_tokens,
+        )
+        for r in settings.replicas
+    ]
 
 
 def _tracing(endpoint: str) -> "Tracing":

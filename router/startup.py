@@ -10,7 +10,7 @@ import jinja2
 from router.config.base import ConfigError
 from router.config.loading import read_text
 from router.config.settings import ModelSettings, Settings
-from router.fleet.probes import PROBES
+from router.fleet.probes import CHECKED_ROUTES
 from router.hints.client import Address
 from router.prompt.template import ChatTemplate
 from router.tenancy.reloading import Tenants
@@ -33,9 +33,9 @@ def check_settings(settings: Settings, file: Path | None) -> None:
         except jinja2.TemplateSyntaxError as error:
             problems.append(f"{prefix}chat_template: line {error.lineno}: {error.message}")
     problems += [
-        f"canary.trust_routes: {route} is not checked; use one of {', '.join(PROBES)}"
+        f"canary.trust_routes: {route} is not checked; use one of {', '.join(CHECKED_ROUTES)}"
         for route in settings.canary.trust_routes
-        if route not in PROBES
+        if route not in CHECKED_ROUTES
     ]
     problems += [
         f"redis_tls.{name}: {path} does not exist; correct the path"

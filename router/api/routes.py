@@ -26,6 +26,7 @@ class Route:
     read: Reader | None = None  # None if the route never runs the model, and so has no cache
     usage_on_request: bool = False  # its streams have usage only if they are asked to
     takes_form: bool = False  # its body is multipart, and not JSON
+    is_passed: bool = False  # the operator has listed it, and nothing is known of it
 
 
 MODELS = Route("GET", "/v1/models")
@@ -48,6 +49,15 @@ ROUTES = {
         Route("POST", "/rerank", read=_no_prefix),
         Route("POST", "/v1/rerank", read=_no_prefix),
         Route("POST", "/v2/rerank", read=_no_prefix),
+        Route("POST", "/classify", read=read_embeddings),
+        Route("POST", "/pooling", read=read_embeddings),
+        Route("POST", "/v2/embed", read=_no_prefix),
+        *(
+            Route(
+                "POST", f"/v1/audio/{task}", read=_no_prefix, usage_on_request=True, takes_form=True
+            )
+            for task in ("transcriptions", "translations")
+        ),
         Route("POST", "/tokenize"),
         Route("POST", "/detokenize"),
         MODELS,

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from router.api.forms import Form
 from router.prompt.body import Body
 
 USAGE_MARK = b'"prompt_tokens"'  # in each event of a chat or completions stream that has usage
@@ -26,7 +27,13 @@ def is_true(value: object) -> bool:
 
 
 def ask_for_usage(body: Body) -> bool:
-    """Makes a chat or completions stream end with its usage. True if the client had not asked."""
+    """Makes a stream end with its usage. True if the client had not asked."""
+    if isinstance(body, Form):
+        if is_true(body.get("stream_include_usage")):
+            return False
+        body.set("stream_include_usage", True)
+        body.drop("stream_continuous_usage_stats")
+        return True
     options = body.get("stream_options", {})
     if not isinstance(options, dict) or is_true(options.get("include_usage")):
         return False

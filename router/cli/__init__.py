@@ -2,9 +2,11 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+from router.api.surface import own_version
 from router.cli import audit, bench, demo, explain, key, serving, simulate, usage
 from router.config.base import ConfigError
 
@@ -26,6 +28,22 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(bench.app, name="bench")
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"warmroute {own_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

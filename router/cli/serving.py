@@ -33,6 +33,9 @@ def serve(
     host: Annotated[str | None, Option(help="Binds both ports.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(help="The API's port.", show_default="8000")] = None,
     admin_port: Annotated[int | None, Option(help="Probes, metrics.", show_default="9000")] = None,
+    admin_host: Annotated[
+        str | None, Option(help="Binds the admin port apart.", show_default="--host")
+    ] = None,
     redis: Annotated[str | None, Option(help="A Redis URL, to share hints through.")] = None,
     tokenizer: Annotated[str | None, Option(help="A folder or a Hugging Face name.")] = None,
     chat_template: Annotated[Path | None, Option(help="The replicas' custom template.")] = None,
@@ -58,6 +61,7 @@ def serve(
         "kubernetes.services": service or None,
         "host": host,
         "port": port,
+        "admin_host": admin_host,
         "admin_port": admin_port,
         "redis": redis,
         "tokenizer": tokenizer,
@@ -69,8 +73,9 @@ def serve(
         "log_level": log_level,
         "log_format": log_format,
     }
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is a router to reload
     settings = load_settings(config, flags, os.environ)
-    if not (settings.replicas or settings.dns or settings.kubernetes.sources):
+    if not settings.may_start:
         raise ConfigError("There is nothing to route to: give --replica, --dns or --service.")
     check_settings(settings, config)
     tenants = load_tenants(settings, config, flags, os.environ)
@@ -88,6 +93,7 @@ async def _serve(settings: Settings, tenants: Tenants, env: Mapping[str, str]) -
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
+    loop.add_signal_handler(signal.SIGHUP, tenants.ask_for_reload)
     async with router.running():
         collecting = asyncio.create_task(collect_garbage(router.fleet.pacer))
         await _first_of(asyncio.create_task(signals.get()), router.fault)

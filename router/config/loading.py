@@ -17,6 +17,7 @@ from yaml.scanner import ScannerError
 
 from router.config.base import ConfigError
 from router.config.settings import Settings
+from router.prompt.chain import digest
 
 ENV_PREFIX = "WARMROUTE_"
 
@@ -28,6 +29,8 @@ _PASTED = {
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _Path = tuple[str | int, ...]
+# By setting: the flag or variable that beats the file, and a digest of what the file has.
+Overridden = dict[str, tuple[str, int]]
 
 
 class _Loader(yaml.SafeLoader):
@@ -104,21 +107,31 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def load_settings(file: Path | None, flags: Mapping[str, Any], env: Mapping[str, str]) -> Settings:
+    return load_layers(file, flags, env)[0]
+
+
+def load_layers(
+    file: Path | None, flags: Mapping[str, Any], env: Mapping[str, str]
+) -> tuple[Settings, Overridden]:
     data = read_yaml(file) if file else {}
     sources: dict[_Path, str] = {(): str(file) if file else "settings"}
+    overridden: Overridden = {}
+
+    def override(path: tuple[str, ...], value: Any, source: str) -> None:
+        name, replaced = ".".join(path), digest(repr(_put(data, path, value)))
+        overridden[name] = source, overridden[name][1] if name in overridden else replaced
+        sources[path] = source
+
     for name, value in env.items():
         path = tuple(name.removeprefix(ENV_PREFIX).lower().split("__"))
         # Kubernetes sets WARMROUTE_PORT=tcp://... in pods beside a Service of that name.
         ours = name.startswith(ENV_PREFIX) and path[0] in Settings.model_fields
         if ours and value and not value.startswith("tcp://"):
-            _put(data, path, value)
-            sources[path] = name
+            override(path, value, name)
     for name, value in flags.items():
         if value is not None:
-            path = tuple(name.split("."))
-            _put(data, path, value)
-            sources[path] = "command line"
-    return validate(Settings, data, sources)
+            override(tuple(name.split(".")), value, "command line")
+    return validate(Settings, data, sources), overridden
 
 
 def validate(model: type[_Model], data: Any, sources: Mapping[_Path, str]) -> _Model:
@@ -137,12 +150,14 @@ def validate(model: type[_Model], data: Any, sources: Mapping[_Path, str]) -> _M
         raise ConfigError("\n".join(lines)) from None
 
 
-def _put(data: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
+def _put(data: dict[str, Any], path: tuple[str, ...], value: Any) -> Any:
+    """Gives what was there."""
     for name in path[:-1]:
         if not isinstance(data.get(name), dict):
             data[name] = {}
         data = data[name]
-    data[path[-1]] = value
+    replaced, data[path[-1]] = data.get(path[-1]), value
+    return replaced
 
 
 def _advice(model: type[BaseModel], problem: ErrorDetails) -> str:

@@ -1,5 +1,6 @@
 """Every setting of `warmroute serve`. docs/configuration.md explains each."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -54,6 +55,29 @@ def base_url(text: str) -> str:
     if url.user or url.password:
         raise ValueError("leave the credential out of the URL; set WARMROUTE_UPSTREAM_API_KEY")
     return str(url.origin()) + url.raw_path.rstrip("/").removesuffix("/v1")
+
+
+def _replica_name(text: str) -> str:
+    return base_url(text).partition("://")[2]
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it."""
+    if text == "*":
+        return text
+    url = URL(text)
+    if not (url.scheme and url.host) or url.path != "/" or url.query_string or "*" in text:
+        raise ValueError("write it as https://host or https://host:port, or as '*' for any")
+    return f"{url.scheme}://{url.host_port_subcomponent}"
+
+
+def _passed_route(text: str) -> str:
+    found = re.fullmatch(r"(GET|POST|DELETE) +((?:/[\w-][\w.-]*)+)", text.strip(), re.ASCII)
+    if found is None:
+        raise ValueError(
+            "write it as GET, POST or DELETE and a whole path, as in `POST /invocations`"
+        )
+    return f"{found[1]} {found[2]}"
 
 
 def _lower(value: Any) -> Any:
@@ -117,10 +141,11 @@ class QueueSettings(Section):
     max_wait_s: PositiveFloat | None = QueueLimits.max_wait_s
     late_after_s: PositiveFloat = QueueLimits.late_after_s
     backlog_s: NonNegativeFloat = QueueLimits.backlog_s
+    wait_for_replica_s: NonNegativeFloat = 0.0  # for a model that has none
     max_hold_s: NonNegativeFloat | None = None  # 0 turns the hold off
 
     def limits(self) -> QueueLimits:
-        return QueueLimits(**self.model_dump(exclude={"max_hold_s"}))
+        return QueueLimits(**self.model_dump(exclude={"max_hold_s", "wait_for_replica_s"}))
 
     def patience(self) -> Patience:
         return Patience(self.max_hold_s, self.max_wait_s)
@@ -178,11 +203,21 @@ class Settings(Section):
         list[Annotated[str, AfterValidator(base_url)]], BeforeValidator(as_list)
     ] = []
     kubernetes: KubernetesSettings = KubernetesSettings()
+    drain: Annotated[
+        list[Annotated[str, AfterValidator(_replica_name)]], BeforeValidator(as_list)
+    ] = []
     upstream_api_key: SecretStr | None = None
 
     host: str = "127.0.0.1"
     port: Port = 8000
+    admin_host: str | None = None  # the same as host
     admin_port: Port = 9000
+    cors_origins: Annotated[
+        list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(as_list)
+    ] = []
+    pass_routes: Annotated[
+        list[Annotated[str, AfterValidator(_passed_route)]], BeforeValidator(as_list)
+    ] = []
     picker: PickerSettings = PickerSettings()
     policy: Annotated[PolicyName, BeforeValidator(_lower)] = "warm"
     decision_headers: bool = False
@@ -221,6 +256,13 @@ class Settings(Section):
     timeouts: TimeoutSettings = TimeoutSettings()
     limits: LimitSettings = LimitSettings()
     shutdown: ShutdownSettings = ShutdownSettings()
+
+    @property
+    def may_start(self) -> bool:
+        """Whether it has a source of replicas, or may wait for an edit that adds one."""
+        kubernetes = self.kubernetes
+        sources = self.replicas, self.dns, kubernetes.sources, kubernetes.inference_pool
+        return any(sources) or self.queue.wait_for_replica_s > 0
 
     @property
     def has_tenants(self) -> bool:

@@ -16,6 +16,7 @@ from router.decision.limits import TenantLimits
 from router.decision.offload import Offload
 from router.decision.parsing import FollowsResponse, ParsedBody, UnknownModel
 from router.decision.request import Request
+from router.decision.standby import Standby
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
 from router.prompt.chain import Prompt
 from router.prompt.fingerprint import Model
@@ -35,6 +36,7 @@ class Decider:
     reporter: Reporter
     inquiries: Inquiries = field(default_factory=Inquiries)
     holding: Holding | None = None
+    standby: Standby | None = None
 
     async def decide(self, request: Request) -> Decision:
         """Gives a decision, which the caller must settle, or raises with nothing left held."""
@@ -48,7 +50,15 @@ class Decider:
                 decision.body.check_kept()
             began = time.monotonic()
             decision.parsed = await self._parse(decision)  # resolves the model, seals, fingerprints
-            decision.job = eligibility.job_for(self.fleet, decision)
+            try:
+                decision.job = eligibility.job_for(self.fleet, decision)
+            except ApiError as error:
+                if self.standby is None:
+                    raise
+                await self.standby.until_served(decision, error)
+                decision.job = eligibility.job_for(self.fleet, decision)
+            if self.standby is not None:
+                began += request.record.queue_s or 0
             if caller.rate:
                 self.limits.reserve(caller.tenant, caller.rate, request, decision.parsed)
             if self.holding and (turn := self.holding.follow(decision)) and turn.is_held:
@@ -69,9 +79,10 @@ class Decider:
         caller = self._identify(request)
         if UNLISTED_MODEL in self.fleet.models:
             return None
-        if not self.fleet.models:
+        at_zero = () if self.standby is None else self.standby.models
+        if not (self.fleet.models or at_zero):
             raise eligibility.unknown_model(self.fleet, caller, "")
-        return naming.model_cards(self.fleet, caller)
+        return naming.model_cards(self.fleet, caller, at_zero)
 
     def _identify(self, request: Request) -> Caller:
         caller = self.tenants.identify(request.headers, request.client_address)
@@ -79,6 +90,9 @@ class Decider:
             message = "No valid credential. Send a key as `Authorization: Bearer` or `x-api-key`."
             raise ApiError(401, "invalid_api_key", message)
         request.record.tenant = caller.tenant
+        if request.route.is_passed and not caller.may("pass_routes"):
+            message = f"{request.route.path} is closed to this tenant."
+            raise ApiError(403, "route_not_allowed", message)
         if self.reporter.usage_log:
             user = caller.user or request.headers.get(USER_HEADER, "")
             request.record.user = user[:LONGEST_NAME]
@@ -103,6 +117,8 @@ class Decider:
         record, prompt = request.record, parsed.prompt
         record.model, record.tokens, record.exact = parsed.model, prompt.tokens, prompt.exact
         record.alias = parsed.alias
+        if parsed.is_opaque:
+            parsed.content_type = request.headers.get("Content-Type", "")
         if self.reporter.usage_log:
             record.user = record.user or parsed.user
             if parsed.model == UNLISTED_MODEL:
@@ -117,13 +133,13 @@ class Decider:
         if isinstance(obstacle, FollowsResponse):
             caller = naming.at_holder(self.fleet, caller, str(obstacle))
         else:
-            models = await self._stand_in(decision, *obstacle.args)
+            models = await self._stand_in(decision, obstacle)
         context = decision.request.route, caller, models
         try:
             parsed = self.offload.inline(decision.body, context)
             return parsed or await self._in_helper(decision, context)
         except UnknownModel as unknown:
-            raise naming.not_served(self.fleet, caller, *unknown.args) from None
+            raise naming.not_served(self.fleet, caller, unknown.name, unknown.alias) from None
 
     async def _in_helper(self, decision: Decision, context: Context) -> ParsedBody:
         self._note_work_so_far(decision.request)
@@ -136,13 +152,17 @@ class Decider:
         """It may count some waiting as work, which only makes one round of the loop shorter."""
         self.admission.pacer.note_request(time.monotonic() - request.record.started_at)
 
-    async def _stand_in(
-        self, decision: Decision, name: str, alias: str = ""
-    ) -> Mapping[str, Model]:
+    async def _stand_in(self, decision: Decision, unknown: UnknownModel) -> Mapping[str, Model]:
         """The replicas' lists are late and incomplete, so a name that none has is tried anyway."""
         caller, models = decision.caller, self.fleet.models
+        name, alias = unknown.name, unknown.alias
+        is_allowed = alias or not name or caller.models is None or name in caller.models
+        if self.standby is not None and is_allowed:
+            await self.standby.until_listed(decision, unknown)
+            if not name or name in models or UNLISTED_MODEL in models:
+                return models
         answered = None
-        if name and (alias or caller.models is None or name in caller.models):
+        if name and is_allowed:
             answered = await self.inquiries.begin(caller.tenant, name, decision.tried)
         bases = [model for model in models.values() if model.name == model.base]
         if answered is None or not bases:

@@ -1,6 +1,6 @@
 """What aliases need to know of the fleet, and the names that a caller is shown."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import msgspec
@@ -44,13 +44,22 @@ def not_served(fleet: Fleet, caller: Caller, name: str, alias: str = "") -> ApiE
     return eligibility.unknown_model(fleet, caller, name)
 
 
-def model_cards(fleet: Fleet, caller: Caller) -> list[bytes]:
+def model_cards(fleet: Fleet, caller: Caller, at_zero: Collection[str]) -> list[bytes]:
     """An alias that is no pattern has the card of its largest side, under its own name."""
     catalog, allowed = fleet.catalog, caller.models
     cards = {n: catalog.card(n).json for n in catalog.names() if allowed is None or n in allowed}
+    for name in sorted(at_zero):
+        if allowed is None or name in allowed:
+            cards.setdefault(name, _bare_card(name))
     for name, alias in caller.aliases.exact.items() if caller.aliases else ():
         sides = alias.sides_for(name, allowed)
         if name not in cards and (served := [m for m in sides if catalog.lists_with(m)]):
             card = catalog.card(max(served, key=sides.__getitem__))
             cards[name] = msgspec.json.encode(msgspec.json.decode(card.json) | {"id": name})
+        elif not sides.keys().isdisjoint(at_zero):
+            cards.setdefault(name, _bare_card(name))
     return list(cards.values())
+
+
+def _bare_card(name: str) -> bytes:
+    return msgspec.json.encode({"id": name, "object": "model", "created": 0, "owned_by": "vllm"})

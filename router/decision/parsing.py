@@ -9,6 +9,7 @@ import msgspec
 
 from router.api.aliases import Aliases, opening_of
 from router.api.errors import ApiError
+from router.api.forms import Form
 from router.api.routes import RESPONSES, Route
 from router.api.usage import ask_for_usage, is_true
 from router.decision.legs import Legs, open_for_legs
@@ -21,9 +22,15 @@ from router.prompt.inputs import OutOfTime, Tick, unlimited
 from router.tenancy.directory import LONGEST_NAME, Caller
 from router.tenancy.sealing import seal, user_in
 
+_AUDIO_BYTES_PER_TOKEN = 1280  # for 16-bit speech at 16 kHz, and 25 tokens a second
+_ANY_MODEL = Model("", "")
+
 
 class UnknownModel(Exception):
-    """Carries the name that was asked for, or else the model that its alias leads to and that alias."""
+    def __init__(self, name: str, alias: str, is_stream: bool) -> None:
+        """`name` is the one that was asked for, or else the model that `alias` leads to."""
+        super().__init__(name, alias, is_stream)
+        self.name, self.alias, self.is_stream = name, alias, is_stream
 
 
 class FollowsResponse(Exception):
@@ -45,6 +52,7 @@ class ParsedBody(msgspec.Struct):
     cache_key: int = 0  # a digest of its `prompt_cache_key`
     needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
     legs: Legs | None = None  # if set, the body lacks that brace and these fields
+    is_opaque: bool = False  # it is no JSON, and goes on as it came
     body: bytes | None = None  # None if the client's own bytes go on
     content_type: str = ""  # of the body that goes on, if that is not JSON
     hides_usage: bool = False  # the router has asked for the stream's usage, and the client has not
@@ -65,10 +73,17 @@ def parse_body(
 ) -> ParsedBody:
     """Raises `OutOfTime` if the tick does, except on the last chance, which settles for bytes."""
     try:
-        body = Body(raw)
+        if route.takes_form:
+            body: Body = Form(raw, unlimited if last_chance else tick)
+        elif route.is_passed and _is_opaque(raw, caller):
+            return ParsedBody("", Prompt(), is_opaque=True)
+        else:
+            body = Body(raw)
         aliased = caller.aliases and _follow_alias(
             body, caller, caller.aliases, models, unlimited if last_chance else tick
         )
+        if route.is_passed and caller.models is None and not body.get("model"):
+            aliased = "", _ANY_MODEL
         alias, model = aliased or ("", _resolve_model(body, caller, models))
         parsed = _parse(body, route, caller, model, fingerprint, tick, last_chance)
         parsed.alias = alias
@@ -114,7 +129,10 @@ def _parse(
         if space:
             body.drop("request_id")
         parsed.needs_id = "request_id" not in body
-    if route.read:
+    if isinstance(body, Form):
+        parsed.prompt.tokens = 1 + len(body.raw) // _AUDIO_BYTES_PER_TOKEN
+        parsed.content_type = body.content_type
+    elif route.read:
         try:
             parsed.prompt, parsed.fallback = fingerprint(route.read, body, model, salt, tick)
         except OutOfTime:
@@ -130,6 +148,17 @@ def _parse(
     elif body.changed:
         parsed.body = body.encode()
     return parsed
+
+
+def _is_opaque(raw: bytes, caller: Caller) -> bool:
+    """A tenant's body never is, since it could not be sealed."""
+    if not raw or caller.space:
+        return not raw
+    try:
+        Body(raw)
+    except BadBody:
+        return True
+    return False
 
 
 def _by_bytes(
@@ -162,7 +191,7 @@ def _follow_alias(
         names = caller.user or user_in(body), str(body.get("prompt_cache_key"))
         side = aliases.draw(sides, digest(caller.tenant, *names, str(opening_of(body, tick))))
     if (model := models.get(side) or models.get(UNLISTED_MODEL)) is None:
-        raise UnknownModel(side, alias.name)
+        raise UnknownModel(side, alias.name, is_true(body.get("stream")))
     if side != name:
         body.set("model", side)
     return alias.name, model
@@ -175,12 +204,12 @@ def _resolve_model(body: Body, caller: Caller, models: Mapping[str, Model]) -> M
     if name:
         model = models.get(name) or models.get(UNLISTED_MODEL)
         if model is None or (allowed is not None and name not in allowed):
-            raise UnknownModel(name)
+            raise UnknownModel(name, "", is_true(body.get("stream")))
         return model
     # vLLM serves its own model to a request that names none.
     bases = [m for n, m in models.items() if m.name == m.base and (allowed is None or n in allowed)]
     if not bases:
-        raise UnknownModel("")
+        raise UnknownModel("", "", is_true(body.get("stream")))
     if len({m.name for m in bases} - {UNLISTED_MODEL}) > 1:
         raise BadBody("Several models are served here, so `model` is required.")
     return bases[0]

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 
 import aiohttp
 
-from router.fleet.probes import PROBES
+from router.fleet.probes import CHECKED_ROUTES
 from router.fleet.salt_check import Finding, Planted, SaltCheck, Undecided
 from router.fleet.server import Server
 
@@ -22,7 +22,7 @@ _RECHECK_S = 60.0  # for routes that are absent or closed, in case that has been
 class Canary:
     def __init__(self, server: Server, http: aiohttp.ClientSession, trusted: list[str]) -> None:
         self._server, self._check = server, SaltCheck(server, http)
-        self._routes = [route for route in PROBES if route not in trusted]
+        self._routes = [route for route in CHECKED_ROUTES if route not in trusted]
         self._complained: set[str] = set()
         self._by_replies: dict[str, Finding] = {}  # by route, in the server's present life
 

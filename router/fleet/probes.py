@@ -30,7 +30,10 @@ GENERATION_PROBES: dict[str, Probe] = {
 }
 PROBES: dict[str, Probe] = {
     **GENERATION_PROBES,
-    "/v1/embeddings": lambda text: {"input": text},
+    **dict.fromkeys(("/v1/embeddings", "/classify", "/pooling"), lambda text: {"input": text}),
     **dict.fromkeys(("/score", "/v1/score"), _score),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _rerank),
 }
+# vLLM takes no salt on these, so tenants may use them only where it has no prefix cache.
+UNSALTED_ROUTES = ("/v2/embed", "/v1/audio/transcriptions", "/v1/audio/translations")
+CHECKED_ROUTES = (*PROBES, *UNSALTED_ROUTES)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from router.api.usage import Usage, read_usage
-from router.fleet.probes import PROBES, STORE_PROBE_WORDS
+from router.fleet.probes import PROBES, STORE_PROBE_WORDS, UNSALTED_ROUTES
 from router.fleet.salt_versions import CHUNKED_EMBEDDINGS, gap_for_route
 from router.fleet.server import Server, Verdict
 
@@ -71,6 +71,8 @@ class SaltCheck:
             return Finding("absent")
         engines = self._server.page.engines.values()
         is_caching = not engines or any(engine.caching is not False for engine in engines)
+        if route in UNSALTED_ROUTES:
+            return Finding("unsalted" if is_caching else "isolated")
         gap = gap_for_route(route, self._server.version, is_caching)
         if gap and (gap is not CHUNKED_EMBEDDINGS or await self._may_chunk(route)):
             return Finding("ignores_salt", str(gap))
@@ -181,7 +183,8 @@ class SaltCheck:
         return await self._fetch("POST", route, _TIMEOUT_S, json=body, headers=headers)
 
     async def send(self, route: str, text: Any, salt: Any, **fields: Any) -> tuple[int, bytes]:
-        body = {**PROBES[route](text), "cache_salt": salt, **fields}
+        probe = PROBES[route](text) if route in PROBES else {}
+        body = {**probe, "cache_salt": salt, **fields}
         status, content = await self.post(route, body)
         if status in (401, 403):
             raise Undecided("it refuses the router's key; set WARMROUTE_UPSTREAM_API_KEY")

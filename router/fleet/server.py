@@ -28,7 +28,7 @@ from router.routing.splitting import Role
 log = logging.getLogger(__name__)
 
 Health = Literal["unknown", "up", "down", "frozen"]
-Verdict = Literal["isolated", "absent", "ignores_salt", "leaks"]
+Verdict = Literal["isolated", "absent", "ignores_salt", "leaks", "unsalted"]
 
 _PROGRESS = ("generation_tokens_total", "prompt_tokens_total", "kv_cache_usage_perc")
 _IN_DOUBT_FOR_S = 10.0  # after the first failed health check

@@ -11,11 +11,12 @@ from aiohttp import web
 from router.api.errors import ApiError
 from router.api.headers import REQUEST_ID, request_id
 from router.api.routes import MODELS, Api, Route, find_route
+from router.api.surface import Answer, Surface
 from router.decision.decider import Decider
 from router.decision.request import Request
 from router.proxy import headers
 from router.proxy.forwarding import Forwarder
-from router.proxy.reply import Reply, ReplyOptions
+from router.proxy.reply import Reply, ReplyOptions, own_response
 from router.proxy.upload import read_body
 from router.proxy.wire.downstream import MuteConnections
 from router.telemetry.record import CLIENT_GONE, Record
@@ -33,6 +34,7 @@ class Proxy:
     decider: Decider
     forwarder: Forwarder
     reporter: Reporter
+    surface: Surface
     mute_connections: MuteConnections
     options: ReplyOptions
     router_key: bytes
@@ -41,11 +43,17 @@ class Proxy:
     recorder: TraceRecorder | None = None
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
+        self.mute_connections.heard_from(http)
+        route, response_id = find_route(http.rel_url.raw_path)
+        if route is None or http.method != route.method:
+            if answer := self.surface.answer(http.method, http.rel_url.raw_path, http.headers):
+                return self._closing_if_draining(own_response(answer))
+            route = route or self.surface.passed_route(http.method, http.rel_url.raw_path)
         record = Record(request_id(http.headers), time.monotonic())
         reply = Reply(http, record, self.options)
-        self.mute_connections.heard_from(http)
+        if self.surface.origins:
+            reply.cors = self.surface.cors_headers(http.headers)
         span, traceparent = self.tracing.start(http.headers) if self.tracing else (None, "")
-        route, response_id = find_route(http.rel_url.raw_path)
         try:
             request = self._request(reply, route, response_id)
             response = await self._serve(reply, request, traceparent)
@@ -66,12 +74,17 @@ class Proxy:
             response.force_close()
         return response
 
+    def _closing_if_draining(self, response: web.Response) -> web.Response:
+        if self.options.is_draining():
+            response.force_close()
+        return response
+
     def _request(self, reply: Reply, route: Route | None, response_id: str) -> Request:
         http, record = reply.http, reply.record
         if route is None:
             raise ApiError(404, "unknown_route", "The router does not offer this route.")
         record.route = route.path
-        if http.method != route.method:
+        if http.method != route.method and not (http.method == "HEAD" and route is MODELS):
             raise ApiError(405, "wrong_method", f"{route.path} takes {route.method}.", route.method)
         upload = partial(read_body, http, self.upload_timeout_s)
         return Request(
@@ -83,8 +96,14 @@ class Proxy:
         if request.route is MODELS and (cards := self.decider.list_models(request)) is not None:
             record.status = 200
             listing = b'{"object":"list","data":[%b]}' % b",".join(cards)
-            own = {REQUEST_ID: record.request_id}
-            return web.Response(body=listing, content_type="application/json", headers=own)
+            own = (
+                (b"Content-Type", b"application/json"),
+                (REQUEST_ID.encode(), record.request_id.encode()),
+            )
+            return own_response(Answer(200, (*own, *reply.cors), listing))
+        if request.route is MODELS and http.method == "HEAD":
+            record.status = 200  # only a replica has the list, and it would send a body
+            return own_response(Answer(200, reply.cors))
         decision = await self.decider.decide(request)
         try:
             lines = headers.upstream_headers(http, decision.caller, self.router_key, traceparent)

@@ -1,6 +1,6 @@
 """What the client is sent: a whole reply, a stream, or the router's own error."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -10,6 +10,7 @@ from router.api.errors import ApiError
 from router.api.events import KEEP_ALIVE
 from router.api.headers import REQUEST_ID
 from router.api.routes import Api
+from router.api.surface import Answer
 from router.proxy.wire.downstream import SENT, reset, send_ok
 from router.telemetry.record import Record
 
@@ -28,11 +29,12 @@ class Reply:
     """A stream can be opened with comments before any replica has answered. The request may still
     move then, but an error can only be told in an event."""
 
-    __slots__ = ("_options", "http", "record", "stream")
+    __slots__ = ("_options", "cors", "http", "record", "stream")
 
     def __init__(self, http: web.BaseRequest, record: Record, options: ReplyOptions) -> None:
         self.http, self.record, self._options = http, record, options
         self.stream: web.StreamResponse | None = None
+        self.cors: tuple[tuple[bytes, bytes], ...] = ()
 
     def whole(self, status: int, headers: Headers, body: bytes) -> web.StreamResponse:
         self._add_own(headers)
@@ -72,6 +74,7 @@ class Reply:
             return self.stream
         response = web.json_response(error.body(api), status=error.status, headers=error.headers)
         response.headers[REQUEST_ID] = self.record.request_id
+        response.headers.extend(_decoded(self.cors))
         if error.closes_connection or not self.http.content.is_eof():
             response.force_close()
         return response
@@ -80,6 +83,9 @@ class Reply:
         record = self.record
         headers.append((b"X-Request-Id", record.request_id.encode()))
         headers += record.limit_headers
+        if self.cors:
+            headers[:] = [h for h in headers if not h[0].lower().startswith(b"access-control-")]
+            headers += self.cors
         if self._options.decision_headers and record.replica:
             headers += (
                 (b"X-Warmroute-Replica", record.replica.encode()),
@@ -88,5 +94,9 @@ class Reply:
             )
 
 
-def _decoded(headers: Headers) -> CIMultiDict[str]:
+def own_response(answer: Answer) -> web.Response:
+    return web.Response(status=answer.status, headers=_decoded(answer.headers), body=answer.body)
+
+
+def _decoded(headers: Iterable[tuple[bytes, bytes]]) -> CIMultiDict[str]:
     return CIMultiDict((name.decode(), value.decode(errors="replace")) for name, value in headers)

@@ -9,9 +9,9 @@ from router.api.errors import ApiError
 from router.decision.buffers import BodyBuffer
 from router.proxy.wire.downstream import BAD_PAYLOAD
 
-_JSON_START = re.compile(
-    rb"[\s\0\xef\xbb\xbf\xfe\xff]*(\{|(?<=.)$)", re.DOTALL
-)  # in any Unicode encoding
+_PLAIN_START = re.compile(
+    rb"[\s\0\xef\xbb\xbf\xfe\xff]*(\{|--|(?<=.)$)", re.DOTALL
+)  # of a form, or of JSON in any Unicode encoding
 _UNDECODABLE = (
     "The request body does not match its Content-Encoding or chunking. "
     "The encodings offered are gzip, deflate, br and zstd."
@@ -43,5 +43,5 @@ async def read_body(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer)
     except BAD_PAYLOAD:
         raise ApiError(400, "bad_body", _UNDECODABLE) from None
     # An encoding that we do not know may be a mislabelled plain body, which vLLM would serve.
-    if "Content-Encoding" in http.headers and not _JSON_START.match(b"".join(buffer.chunks[:1])):
+    if "Content-Encoding" in http.headers and not _PLAIN_START.match(b"".join(buffer.chunks[:1])):
         raise ApiError(400, "bad_body", _UNDECODABLE)

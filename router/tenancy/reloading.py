@@ -1,6 +1,7 @@
-"""Keeps the directory of tenants in step with its files."""
+"""Keeps the tenants and aliases in step with the config's files."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Mapping
 from subprocess import SubprocessError
@@ -37,7 +38,8 @@ class Tenants:
         self.problem = ""  # why the files are not in force
         self.on_reload: Callable[[], None] = lambda: None
         self._source = source
-        self._files = reading.files
+        self._files, self.overridden = reading.files, reading.overridden
+        self._is_asked = asyncio.Event()
 
     @property
     def have_rates(self) -> bool:
@@ -48,13 +50,23 @@ class Tenants:
             return self.directory.identify(headers, peer)
         return None if self.are_configured else self._anyone
 
+    def ask_for_reload(self) -> None:
+        """Without the wait for the files to stay the same."""
+        if self._files:
+            self._is_asked.set()
+        else:
+            log.warning("there is nothing to reload, as no file was given with --config")
+
     async def run(self) -> None:
         seen = self._files
         while self._files:
-            await asyncio.sleep(max(POLL_S, len(self._files) / _FILES_PER_S))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(max(POLL_S, len(self._files) / _FILES_PER_S)):
+                    await self._is_asked.wait()
             before, seen = seen, await asyncio.to_thread(self._digests)
             # A file that is still being written could parse, with tenants missing.
-            if seen == before and seen != self._files:
+            if self._is_asked.is_set() or (seen == before and seen != self._files):
+                self._is_asked.clear()
                 await self.reload()
 
     async def reload(self) -> None:
@@ -78,6 +90,7 @@ class Tenants:
             self._report(f"{self._source.config}: tenants: {cause}")
         else:
             self._take(reading.settings, reading.roster)
+            self.overridden = reading.overridden
             self.are_configured, self.problem = self.directory is not None, ""
             if self.directory:
                 log.info("reloaded %d tenants", len(self.directory.tenants))
@@ -95,8 +108,8 @@ class Tenants:
 
     def _report(self, problem: str) -> None:
         is_shut = self.are_configured and not self.directory
-        outcome = "every caller is refused" if is_shut else "they stay as they were"
-        log.error("tenants were not reloaded, and %s: %s", outcome, problem)
+        outcome = "every caller is refused" if is_shut else "the settings stay as they were"
+        log.error("the config was not reloaded, and %s: %s", outcome, problem)
         self.problem = problem
 
     def _digests(self) -> dict[str, bytes]:

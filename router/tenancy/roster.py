@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from router.config.base import ConfigError, Section
-from router.config.loading import load_settings, read_text, read_yaml, validate
+from router.config.loading import Overridden, load_layers, read_text, read_yaml, validate
 from router.config.settings import Settings
 from router.config.tenants import IngressSettings, KeySettings, TenantSettings, TenantTerms
 
@@ -68,6 +68,7 @@ class Reading:
     warning: str = ""
     asks_for_keys: bool = False  # the config has tenants, or looks as if it was meant to
     settings: Settings | None = None  # less the tenants; None if there is a problem
+    overridden: Overridden = field(default_factory=dict)
 
 
 def key_digest(key: str) -> bytes:
@@ -122,7 +123,9 @@ class _Reader:
         if isinstance(config, Path):
             name = str(self._watched(config))
             self.reading.asks_for_keys = bool(_NAMES_TENANTS.search(read_text(config)))
-            config = load_settings(config, self._source.flags, self._source.env)
+            config, self.reading.overridden = load_layers(
+                config, self._source.flags, self._source.env
+            )
         self.reading.asks_for_keys = config.has_tenants
         if config.has_tenants:
             self.reading.roster = self._roster(config, name)

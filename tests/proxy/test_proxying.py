@@ -40,7 +40,10 @@ async def test_invented_fields_big_integers_and_key_order_arrive_intact(stack, r
     )
 
 
-@pytest.mark.parametrize("path", [path for path, route in ROUTES.items() if route.method == "POST"])
+@pytest.mark.parametrize(
+    "path",
+    [path for path, route in ROUTES.items() if route.method == "POST" and not route.takes_form],
+)
 async def test_each_allowed_route_reaches_the_replica(replica, router, path):
     replica.fault = ok
     assert (await router.post({}, f"{path}?beta=true")).status == 200
@@ -50,7 +53,7 @@ async def test_each_allowed_route_reaches_the_replica(replica, router, path):
 async def test_every_other_route_is_404(stack, replica, router):
     replica.fault = ok
     for path in (
-        "/scale_elastic_ep", "/v1/load_lora_adapter", "/metrics", "/invocations", "/v2/embed",
+        "/scale_elastic_ep", "/v1/load_lora_adapter", "/metrics", "/invocations", "/load",
         "/v1/completions/", "/v1/%63ompletions", "/v1/responses/render", "/v1/responses/%2e%2e/cancel",
         "/v1/responses/..%2f..%2fsleep/cancel", "/v1/responses/../cancel",
     ):  # fmt: skip

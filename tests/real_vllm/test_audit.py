@@ -6,7 +6,7 @@ import pytest
 import yaml
 from aiohttp import web
 
-from router.fleet.probes import GENERATION_PROBES, PROBES
+from router.fleet.probes import CHECKED_ROUTES, GENERATION_PROBES
 from router.lab import processes
 from tests.rig import vllm
 from tests.rig.stack import CHAT, SECRET, TENANTS, chat, key, until
@@ -96,7 +96,7 @@ async def test_where_replies_have_no_count_the_engines_counters_show_a_dropped_s
     url = await altered(stack, fleet[1], check_and_drop, without_counts)
     router = await stack.router([url], ready=False, tenants=TENANTS, health={"interval_s": 1})
     (server,) = router.app.fleet.servers.values()
-    await until(lambda: len(server.verdicts) == len(PROBES), seconds=120)
+    await until(lambda: len(server.verdicts) == len(CHECKED_ROUTES), seconds=120)
     found = {route: server.verdicts[route] for route in GENERATION_PROBES}
     assert found == {**dict.fromkeys(GENERATION_PROBES, "isolated"), "/v1/completions": "leaks"}
 

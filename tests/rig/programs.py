@@ -19,6 +19,8 @@ _PACKAGES = {
     "kube-controller-manager": "kubernetes-server=1.34",
     "etcd": "etcd",
     "traefik": "traefik=3",
+    "nginx": "nginx",
+    "node": "nodejs",
 }
 
 

@@ -78,7 +78,7 @@ async def test_every_request_has_one_line_and_the_engines_counts(stack, file):
     assert counted == used["generation_tokens_total"] + hung_up["output_tokens"]
 
 
-async def test_sigterm_loses_no_line(stack, tmp_path):
+async def test_sighup_reloads_and_sigterm_loses_no_line(stack, tmp_path):
     replica = await stack.replica(root="/nowhere")
     (config := tmp_path / "c.yaml").write_text("shutdown: {deadline_s: 0}")
     ports = free_ports(2)
@@ -95,15 +95,18 @@ async def test_sigterm_loses_no_line(stack, tmp_path):
             assert line
 
     await logs(b"is up")
+    config.write_text("shutdown: {deadline_s: 0}\naliases: {chat: simulated}")
+    process.send_signal(signal.SIGHUP)
+    await logs(b"changes to aliases")
     url = local_url(ports[0]) + CHAT
     async with stack.http.post(url, json=chat(1, stream=True, max_tokens=60_000)) as cut:
         await cut.content.readany()
-        async with stack.http.post(url, json=chat(1)) as whole:
+        async with stack.http.post(url, json=chat(1, model="chat")) as whole:
             assert whole.status == 200
         process.send_signal(signal.SIGTERM)
         assert b"stream_cut" in await cut.read()
     written = [json.loads(line) for line in (await process.communicate())[0].splitlines()]
-    assert process.returncode == 0
+    assert process.returncode == 0 and written[0]["alias"] == "chat"
     assert [(line["status"], line["estimated"]) for line in written] == [(200, False), (502, True)]
 
 

@@ -75,7 +75,7 @@ async def test_another_mistake_leaves_an_open_router_open(watch, config, caplog)
     tenants = watch(config(port=1))
     config("port: x  # no tenants: yet")
     await until(lambda: tenants.problem)
-    assert tenants.identify({}, None) is ANYONE and "they stay as they were" in caplog.text
+    assert tenants.identify({}, None) is ANYONE and "the settings stay as they were" in caplog.text
     config(tenants=TENANTS)
     await until(lambda: tenants.problem == "")
     assert tenants.are_configured and "reloaded 2 tenants" in caplog.text
@@ -87,7 +87,7 @@ async def test_losing_the_tenants_does_not_open_the_door(watch, config, caplog):
     config(port=1)
     await until(lambda: tenants.problem)
     assert tenants.problem.startswith(f"{source.config}: tenants: they are gone")
-    assert tenants.are_configured and "they stay as they were" in caplog.text
+    assert tenants.are_configured and "the settings stay as they were" in caplog.text
     assert tenants.identify({}, None) is None
     assert tenants.identify({"X-Warmroute-Tenant": "acme"}, "192.0.2.1").tenant == "acme"
 

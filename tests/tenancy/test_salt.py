@@ -155,7 +155,9 @@ VALUES = st.sampled_from(
     pairs=st.lists(st.tuples(NAMES, VALUES), max_size=5),
     space=st.sampled_from(["", " ", "\r\n\t"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32-le"]),
-    path=st.sampled_from([path for path, route in ROUTES.items() if route.method == "POST"]),
+    path=st.sampled_from(
+        [path for path, route in ROUTES.items() if route.method == "POST" and not route.takes_form]
+    ),
 )
 def test_no_spelling_loses_or_chooses_the_salt(pairs, space, encoding, path):
     text = "{" + ",".join(f'{space}"{name}"{space}:{value}' for name, value in pairs) + "}" + space

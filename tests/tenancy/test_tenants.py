@@ -8,7 +8,7 @@ import yaml
 from aiohttp import web
 
 from router.api.routes import ROUTES
-from router.fleet.probes import PROBES
+from router.fleet.probes import CHECKED_ROUTES, UNSALTED_ROUTES
 from router.tenancy import reloading
 from tests.rig.stack import SECRET, TENANTS, chat, key, until
 
@@ -45,7 +45,11 @@ async def test_exactly_one_salt_arrives_on_every_route_whatever_is_sent(stack, r
     router = await stack.router([replica], tenants=TENANTS)
     await router.post({}, headers=key("bolt"))
     bolts = last_salt(replica)
-    for path in (path for path, route in ROUTES.items() if route.method == "POST"):
+    for path in (
+        path
+        for path, route in ROUTES.items()
+        if route.method == "POST" and path not in UNSALTED_ROUTES
+    ):
         for fields in (
             f'"cache_salt":"{bolts}"',
             '"cache_salt":null',
@@ -244,7 +248,7 @@ async def test_the_canary_passes_with_caching_off_and_retries_a_busy_replica(sta
         "code"
     ] == "canary_pending"
     replica.fault = None
-    await until(lambda: len(router.app.fleet.servers[replica.name].verdicts) == len(PROBES))
+    await until(lambda: len(router.app.fleet.servers[replica.name].verdicts) == len(CHECKED_ROUTES))
     assert (await router.post(chat(1), headers=key("acme"))).status == 200
 
 
@@ -257,7 +261,7 @@ async def test_a_restarted_replica_is_checked_again(stack, replica):
 
 
 def test_every_route_that_runs_the_model_has_a_canary():
-    assert set(PROBES) == {path for path, route in ROUTES.items() if route.read}
+    assert set(CHECKED_ROUTES) == {path for path, route in ROUTES.items() if route.read}
 
 
 async def test_no_salt_key_or_prompt_shows_anywhere(stack, replica, redis, caplog, tmp_path):
