@@ -139,7 +139,9 @@ class Router:
             router_key=self._key.encode(),
             upload_timeout_s=settings.timeouts.upload_s,
             tracing=_tracing(settings.otlp_endpoint) if settings.otlp_endpoint else None,
-            recorder=TraceRecorder(settings.record_trace) if settings.record_trace else None,
+            recorder=TraceRecorder(settings.record_trace, self.fleet.models)
+            if settings.record_trace
+            else None,
         )
         self.picker = None if settings.picker.port is None else self._picker()
         export_gauges(self.metrics, self.decider, self.watches, self.sharing)

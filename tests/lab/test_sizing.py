@@ -11,7 +11,9 @@ from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.world import Setup, World
 from router.lab.workloads.generators import Part, Planned
 from router.lab.workloads.trace import lengthened
+from router.lab.workloads.words import text_of
 from tests.release.surface import command
+from tests.rig.stack import chat
 
 
 def simulate(*options):
@@ -140,3 +142,23 @@ def test_it_finds_how_many_of_each_role_are_needed():
         *plain, "--replicas", prefillers + decoders - 1, "--prefillers", prefillers - 1
     )
     assert fewer["slo_met"] < 0.9 or not fewer["keeps_up"]
+
+
+async def test_a_recording_of_two_models_with_short_prompts_is_simulated_by_model(stack, tmp_path):
+    fleet = [await stack.replica(model=name, adapters=[f"{name}-lora"]) for name in ("a", "b")]
+    router = await stack.router(fleet, record_trace=str(tmp_path / "trace"))
+    measured = {}
+    for model, shared_words, own_words in (("a", 100, 250), ("b-lora", 30, 60)):
+        opening = text_of(0, shared_words)
+        bodies = [chat(opening, text_of(n, own_words), model=model) for n in range(1, 11)]
+        usages = [(await router.post(body)).json["usage"] for body in bodies]
+        cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+        measured[model[0]] = cached / sum(usage["prompt_tokens"] for usage in usages)
+    await router.stop()
+    options = ("--trace", tmp_path / "trace", "--replicas", 1)
+    answers = simulate(*options)["models"]
+    assert min(measured.values()) > 0.15
+    assert {a["model"]: a["token_reuse"] for a in answers} == pytest.approx(measured, abs=0.01)
+    assert simulate(*options, "--model", "b")["requests"] == 10
+    with pytest.raises(ConfigError, match="its models: a, b"):
+        simulate(*options, "--model", "c")

@@ -109,13 +109,13 @@ async def test_a_recorded_trace_keeps_shared_prefixes_and_can_be_simulated(
         await router.post(chat(text_of(0, 1100), question, max_tokens=5))
     await router.stop()
     planned = read_trace(tmp_path / "trace")
-    assert [len({request.parts[n].key for request in planned}) for n in range(3)] == [1, 1, 3]
+    assert [len({r.parts[n].key for r in planned}) for n in (0, 16, 17)] == [1, 1, 3]
     assert {request.output_tokens for request in planned} == {5}
     result = await asyncio.to_thread(
         warmroute, "simulate", "--trace", tmp_path / "trace", "--replicas", 1, "--json"
     )
     assert json.loads(result.stdout)["token_reuse"] == pytest.approx(
-        2 * 1024 / (3 * 1311), abs=0.01
+        2 * 1104 / (3 * 1311), abs=0.01
     )
 
 
