@@ -9,7 +9,7 @@ from router.prompt.body import Body
 USAGE_MARK = b'"prompt_tokens"'  # in each event of a chat or completions stream that has usage
 USAGE_BYTES = 2048
 
-_COUNT = re.compile(rb'"(\w{5,20}_tokens)": ?(\d{1,12})')
+_COUNT = re.compile(rb'"([a-z_]{12,27}+)": ?(\d{1,12})')
 _SECONDS = re.compile(rb'"usage": ?\{[^{}]{0,64}"seconds": ?(\d{1,9})')
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 _TRUE_WORDS = ("1", "on", "t", "true", "y", "yes")

@@ -15,6 +15,7 @@ READ_BUFFER_BYTES = 64 << 10  # reading pauses past this, which bounds a slow cl
 EVENT_END = b"\n\n\r\n"  # of a server-sent event, and of the HTTP chunk around it
 BROKEN = OSError  # raised by reading a reply
 
+_JOINED_BYTES = 64 << 10  # copying so little costs less than the loop's path for several buffers
 _LONGEST_HEAD_BYTES = 1 << 20
 
 Shortcut = Callable[[bytes], bool]
@@ -73,6 +74,8 @@ class Connection(asyncio.Protocol):
         self._head, self._is_complete, self._unread_bytes = None, False, 0
         if in_turns:
             await self._send_in_turns(parts)
+        elif sum(map(len, parts)) < _JOINED_BYTES:
+            self.transport.write(b"".join(parts))
         else:
             self.transport.writelines(parts)
         while self._head is None:
