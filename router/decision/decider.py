@@ -43,13 +43,14 @@ class Decider:
         caller = self._identify(request)
         decision = Decision(request, caller, BodyBuffer(self.buffers, caller.tenant), self.limits)
         try:
-            if request.has_body:
+            if has_body := request.has_body:
                 await request.read_body(decision.body)
             if (pacer := self.admission.pacer).is_busy:
                 await pacer.turn("requests")
                 decision.body.check_kept()
             began = time.monotonic()
-            decision.parsed = await self._parse(decision)  # resolves the model, seals, fingerprints
+            # Parsing resolves the model, seals and fingerprints.
+            decision.parsed = await self._parse(decision) if has_body else _no_body(request)
             try:
                 decision.job = eligibility.job_for(self.fleet, decision)
             except ApiError as error:
@@ -100,9 +101,6 @@ class Decider:
 
     async def _parse(self, decision: Decision) -> ParsedBody:
         request = decision.request
-        if not request.has_body:
-            request.record.is_free = True
-            return ParsedBody("", Prompt(), response_id=request.response_id)
         caller = decision.caller
         if caller.aliases and caller.aliases.split_models:
             caller = naming.for_splits(self.fleet, caller, request.headers)
@@ -172,3 +170,8 @@ class Decider:
             decision.on_unknown_name = answered
         stand_in = replace(bases[0], name=UNLISTED_MODEL)
         return {name: models.get(name, stand_in)}
+
+
+def _no_body(request: Request) -> ParsedBody:
+    request.record.is_free = True
+    return ParsedBody("", Prompt(), response_id=request.response_id)

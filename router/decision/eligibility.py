@@ -17,10 +17,6 @@ def job_for(fleet: Fleet, decision: Decision) -> Job:
     request, caller, parsed = decision.request, decision.caller, decision.parsed
     route, space = request.route, caller.space
     constraint = _for_model(fleet, decision, route.path if space and route.read else "")
-    if not fleet.candidates(constraint):
-        if decision.on_unknown_name:
-            raise unknown_model(fleet, caller, parsed.asked_model)
-        raise _no_candidate(fleet, route, constraint)
     if gap := parsed.salt_gap:
         constraint = constraint._replace(salted_since=gap.closed_in)
         if not fleet.candidates(constraint):
@@ -50,9 +46,12 @@ def unknown_model(fleet: Fleet, caller: Caller, name: str) -> ApiError:
 
 
 def _for_model(fleet: Fleet, decision: Decision, salted_route: str) -> Constraint:
+    """Some replica meets the result."""
     parsed = decision.parsed
     if decision.on_unknown_name:
-        return Constraint("", salted_route)
+        if fleet.candidates(constraint := Constraint("", salted_route)):
+            return constraint
+        raise unknown_model(fleet, decision.caller, parsed.asked_model)
     name = parsed.asked_model if parsed.asked_model in fleet.models else parsed.model
     # vLLM refuses a request whose prompt and longest answer do not both fit.
     tokens = parsed.prompt.tokens + max(1, parsed.max_output_tokens)
@@ -68,8 +67,11 @@ def _for_model(fleet: Fleet, decision: Decision, salted_route: str) -> Constrain
         # The adapter's own servers are away, but the others may load it.
         decision.on_unknown_name = lambda is_served: None
         return Constraint(model.base, salted_route)
-    # A length that we have only estimated refuses nothing.
-    return constraint if parsed.prompt.exact else constraint._replace(context_tokens=0)
+    if not parsed.prompt.exact:  # a length that we have only estimated refuses nothing
+        constraint = constraint._replace(context_tokens=0)
+        if fleet.candidates(constraint):
+            return constraint
+    raise _no_candidate(fleet, decision.request.route, constraint)
 
 
 def _no_candidate(fleet: Fleet, route: Route, constraint: Constraint) -> ApiError:

@@ -44,6 +44,9 @@ class TokenizerSpec:
     differs: bool = False  # the replicas render chats in some other way
     finding: Finding = field(default=Finding("unchecked"), compare=False)
 
+    def __hash__(self) -> int:
+        return hash(self.scheme)  # each request looks its encoder up
+
 
 class _Renderer(Protocol):
     merges_inline_system: bool

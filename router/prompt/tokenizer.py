@@ -25,7 +25,7 @@ import tokenizers
 from xxhash import xxh3_64_intdigest
 
 from router.prompt import tekken
-from router.prompt.chain import STRIDE, TOKEN_BYTES, WIDTH, extend, pack, short_chain
+from router.prompt.chain import STRIDE, TOKEN_BYTES, WIDTH, chain_of, extend, pack, short_chain
 from router.prompt.inputs import Tick
 
 BLOCK_BYTES = 4096
@@ -90,6 +90,8 @@ class ResumingTokenizer:
     ) -> tuple[bytes, int]:
         """The chain and token count of `text`. Past the window, the count is an estimate."""
         size = len(text)
+        if size <= BLOCK_BYTES < window // 2 and not special_tokens:
+            return self._short_chain(root, text)
         limit = min(size, window * _LONGEST_MEAN_TOKEN_BYTES)
         after = pack(self.after) if special_tokens and limit == size else b""
         cut = start = _Cut(0, b"", 0, b"", root, pack(self.before) if special_tokens else b"")
@@ -111,6 +113,11 @@ class ResumingTokenizer:
         if done < size:
             tokens = tokens * size // done
         return bytes(chain[:wanted]) or short_chain(root, rest), tokens
+
+    def _short_chain(self, root: int, text: bytes) -> tuple[bytes, int]:
+        """The commonest case, in which there is nothing to resume from or to remember."""
+        ids = self.compiled.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
+        return chain_of(root, pack(ids)), len(ids)
 
     def _cuts(self, cut: _Cut, key: int, text: bytes, limit: int, tick: Tick) -> Iterator[_Cut]:
         """The remembered cuts in the text, and then new ones."""

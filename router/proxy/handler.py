@@ -18,7 +18,7 @@ from router.proxy import headers
 from router.proxy.forwarding import Forwarder
 from router.proxy.reply import Reply, ReplyOptions, own_response
 from router.proxy.upload import read_body
-from router.proxy.wire.downstream import MuteConnections
+from router.proxy.wire.downstream import SENT, MuteConnections
 from router.telemetry.record import CLIENT_GONE, Record
 from router.telemetry.recorder import TraceRecorder
 from router.telemetry.reporter import Reporter
@@ -70,7 +70,7 @@ class Proxy:
             self.reporter.finished(record)
             if self.tracing and span:
                 self.tracing.finish(span, record)
-        if self.options.is_draining() and not response.prepared:
+        if response is not SENT and self.options.is_draining() and not response.prepared:
             response.force_close()
         return response
 

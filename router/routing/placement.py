@@ -182,7 +182,7 @@ class Placer:
             lease = heapq.heappop(deadlines)[2]
             if lease.backlog:
                 self.unbook(lease, 0, 0, 0)
-            else:
+            elif lease.prefill:
                 lease.prefilled()
 
     def unbook(self, lease: Lease, requests: int, prefill: int, tokens: int) -> None:

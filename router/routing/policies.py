@@ -84,7 +84,8 @@ class LeastLoad:
         self, candidates: Sequence[Replica], per_request: float = 0, is_cold: bool = True
     ) -> list[float]:
         """Crowding is only a precaution, and not worth a cache hit, so it counts only `is_cold`."""
-        per_token = _price(self._tuning.in_flight_cost, candidates)
+        if (per_token := self._tuning.in_flight_cost) is None:
+            per_token = candidates[0].load_price
         loads = [
             (r.prefill + per_token * r.tokens + per_request * r.requests) / r.effective_weight
             for r in candidates
@@ -185,7 +186,8 @@ class Warm:
         depths = list(map(held.get, candidates, repeat(0)))
         deepest, miss_cost = max(depths), self._tuning.miss_cost
         new_tokens = max(0, prompt.tokens - max(deepest, popular))
-        per_request = _price(self._tuning.stall_cost, candidates) * new_tokens
+        stall_cost = self._tuning.stall_cost
+        per_request = new_tokens * (candidates[0].load_price if stall_cost is None else stall_cost)
         is_cold = deepest <= popular or deepest == min(depths)
         loads = self._least_load.loads(candidates, per_request, is_cold)
         if any(map(_churn, candidates)):
@@ -242,10 +244,6 @@ def _add_loading(
         if replica in offloaded and depths[index] > popular:
             tokens = min(offloaded[replica], depths[index] - popular)
             loads[index] += replica.offload_price * tokens
-
-
-def _price(setting: float | None, candidates: Sequence[Replica]) -> float:
-    return candidates[0].load_price if setting is None else setting
 
 
 def make_policy(name: PolicyName, tuning: Tuning, ring: Ring, stride: int) -> Policy:
