@@ -39,11 +39,11 @@ async def test_the_nginx_example_streams_passes_hang_ups_and_hides_the_tenant_he
 
     replica, (port,) = await stack.replica(), processes.free_ports(1)
     router = await stack.router([replica], tenants=TENANTS, ingress={"addresses": "127.0.0.1"})
-    subprocess.run(
+    certify = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem "
-        "-out cert.pem -subj /CN=test -addext subjectAltName=IP:127.0.0.1".split(),
-        cwd=tmp_path, check=True, capture_output=True,
-    )  # fmt: skip
+        "-out cert.pem -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(certify.split(), cwd=tmp_path, check=True, capture_output=True)
     (site,) = examples("nginx")
     site = site.replace("127.0.0.1:8000", router.url.removeprefix("http://"))
     site = site.replace("listen 443", f"listen 127.0.0.1:{port}").replace(
@@ -54,7 +54,7 @@ async def test_the_nginx_example_streams_passes_hang_ups_and_hides_the_tenant_he
         for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     (config := tmp_path / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {tmp_path}/pid; events {{}} "
+        f"user root; daemon off; master_process off; pid {tmp_path}/pid; events {{}} "
         f"http {{ access_log off; {folders}\n{site} }}"
     )
     stack.enter_context(processes.child([program("nginx"), "-e", "stderr", "-c", config]))
