@@ -25,7 +25,7 @@ _HOME_SLACK = 0.1
 # about the load of one such request, so churn breaks ties and cannot outweigh real load.
 _MOST_CHURN = 0.15
 # A replica is crowded by the requests that it has beyond this much of its part, and these few more.
-_CROWDED, _SPARE_REQUESTS = 1.05, 2
+_CROWDED, _SPARE_REQUESTS = 1.02, 2
 _SAME_PACE = 1.3  # times for which slots are kept that are this close are noise
 _CROWDING_COST = 2000  # for each of them
 
