@@ -140,6 +140,23 @@ def test_config_takes_settings_in_every_form_that_the_router_does(tmp_path):
     assert settings.limits.body_bytes == 128 << 20 and str(settings.usage_log) == "-"
 
 
+def test_sign_in_alone_gets_a_salt_secret_and_can_rotate_it(tmp_path):
+    oidc = {"issuer": "https://login.example.com", "audience": "llm"}
+    values = {"config": {"oidc": oidc, "tenant_defaults": {}}, "saltSecret": {"previousKey": "old"}}
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    objects = render(options=["-f", tmp_path / "values.yaml"])
+    assert settings_of(objects, tmp_path).has_tenants and ("Secret", "warmroute-salt") in objects
+    env = pods_in(objects)[0]["spec"]["containers"][0]["env"]
+    keys = {v["name"]: v["valueFrom"]["secretKeyRef"]["key"] for v in env if "SALT" in v["name"]}
+    assert keys == {"WARMROUTE_SALT_SECRET": "salt-secret", "WARMROUTE_PREVIOUS_SALT_SECRET": "old"}
+
+
+def test_only_settings_that_do_not_reload_replace_the_routers():
+    reloaded = "config.aliases.a=m,config.cors_origins[0]=https://a.example,config.drain[0]=p"
+    before = pods_in(render())[0]
+    assert pods_in(render(reloaded))[0] == before != pods_in(render("config.policy=least-load"))[0]
+
+
 def test_names_labels_accounts_and_security_can_be_set_as_reviewers_expect():
     digest = "sha256:" + "ab" * 32
     objects = render(

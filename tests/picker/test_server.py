@@ -1,6 +1,7 @@
 """The picker's ports: health, TLS, shutdown and gateways that go away."""
 
 import asyncio
+import re
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from router.config.base import ConfigError
 from router.picker import server
 from tests.release.surface import command
+from tests.rig import ROOT, envoy
 from tests.rig.stack import CHAT, TOKEN, chat, open_stream, until
 
 PLAIN = {"port": 0, "tls": False}
@@ -93,9 +95,9 @@ async def test_the_operators_certificate_is_used_renewed_and_can_demand_the_gate
 
 async def test_a_killed_gateways_requests_are_released(stack, own_envoy):
     replica = await stack.replica()
-    router, envoy = own_envoy(await stack.router([replica], picker=PLAIN))
+    router, process = own_envoy(await stack.router([replica], picker=PLAIN))
     replies = await open_streams(router, replica, 5)
-    envoy.kill()
+    process.kill()
     await router.settled()
     assert await router.metric("requests_total", status="499") == len(replies)
 
@@ -108,9 +110,9 @@ async def test_a_gateway_that_vanishes_without_closing_has_its_requests_released
             server._OPTIONS, f"grpc.{option}", server._OPTIONS[f"grpc.{option}"] // 10
         )
     replica = await stack.replica()
-    router, envoy = own_envoy(await stack.router([replica], picker=PLAIN))
+    router, process = own_envoy(await stack.router([replica], picker=PLAIN))
     replies = await open_streams(router, replica, 2)
-    envoy.send_signal(signal.SIGSTOP)
+    process.send_signal(signal.SIGSTOP)
     await router.settled()
     assert await router.metric("requests_total", status="499") == len(replies)
 
@@ -147,6 +149,17 @@ async def test_a_gateway_that_would_not_take_a_new_body_is_refused(stack, own_en
     router, _ = own_envoy(await stack.router([replica], picker=PLAIN), body_mode="NONE")
     reply = await router.post(chat(1))
     assert reply.status == 500 and b"FULL_DUPLEX_STREAMED" in reply.body and not replica.seen
+
+
+async def test_the_example_configuration_of_envoy_works(stack):
+    replicas = await stack.replicas(2)
+    router = await stack.router(replicas, picker={"port": 0})
+    text, (port,) = (ROOT / "docs" / "examples" / "envoy.yaml").read_text(), envoy.lasting_ports(1)
+    ports = {8080: port, 9002: router.app.picker.port, 8001: replicas[0].port, 8002: replicas[1].port}
+    text = re.sub(r"(?<=port_value: )\d+", lambda found: str(ports[int(found[0])]), text)
+    with envoy.started(text, port) as running:
+        router.url = running.url
+        assert [(await router.post(chat(1))).cached for _ in range(3)] == [0, 192, 192]
 
 
 async def test_a_port_in_use_is_named(stack):

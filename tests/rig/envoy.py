@@ -147,7 +147,7 @@ def configuration(
 
 @contextlib.contextmanager
 def started(config, port):
-    command = [program(), "--config-yaml", json.dumps(config), "--concurrency", 1]
+    command = [program(), "--config-yaml", config, "--concurrency", 1]
     with processes.child([*command, "--disable-hot-restart", "--log-level", "error"]) as process:
         deadline = time.monotonic() + 60
         while True:
@@ -175,4 +175,4 @@ def lasting_ports(count):
 def gateway(picker, replicas, **options):
     """Takes the picker's and the replicas' addresses."""
     (port,) = processes.free_ports(1)
-    return started(configuration(port, picker, replicas, **options), port)
+    return started(json.dumps(configuration(port, picker, replicas, **options)), port)

@@ -67,7 +67,7 @@ labels:
 
 {{/* Not empty if callers are told apart, so that their requests need a salt. */}}
 {{- define "warmroute.hasTenants" -}}
-{{- if or (include "warmroute.tenantsSecret" .) .Values.config.oidc (hasKey .Values.config "tenant_defaults") }}true{{ end -}}
+{{- if or (include "warmroute.tenantsSecret" .) (kindIs "map" .Values.config.tenant_defaults) }}true{{ end -}}
 {{- end }}
 
 {{- define "warmroute.tenantsSecret" -}}

@@ -19,7 +19,9 @@ spec:
       labels:
         {{- include "warmroute.labels" (list . "router" .Values.podLabels) | nindent 8 }}
       annotations:
-        checksum/config: {{ include "warmroute.config" . | sha256sum }}
+        {{- /* Running routers reload the settings that are left out. */}}
+        {{- $fixed := omit (include "warmroute.config" . | fromYaml) "aliases" "drain" "cors_origins" "pass_routes" }}
+        checksum/config: {{ toYaml $fixed | sha256sum }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ include "warmroute.serviceAccount" . | quote }}
