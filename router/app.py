@@ -253,7 +253,9 @@ class Router:
         from router.picker.server import PickerServer
 
         reports = self.proxy.tracing, self.proxy.recorder
-        picker = Picker(self.settings, self.decider, self.retries, self.watches, *reports)
+        picker = Picker(
+            self.settings, self.decider, self.retries, self.surface, self.watches, *reports
+        )
         return PickerServer(self.settings, picker, self.why_unready)
 
     async def _paced(

@@ -21,6 +21,7 @@ from multidict import CIMultiDict
 from router.api.errors import ApiError
 from router.api.headers import REQUEST_ID, request_id
 from router.api.routes import MODELS, Api, Route, find_route
+from router.api.surface import Headers, Surface
 from router.config.settings import Settings
 from router.decision.decider import Decider
 from router.decision.decision import Decision
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_JSON = {"Content-Type": "application/json"}
+_JSON = b"Content-Type", b"application/json"
 
 
 class Picker:
@@ -51,11 +52,12 @@ class Picker:
         settings: Settings,
         decider: Decider,
         retries: Retries,
+        surface: Surface,
         discoveries: Sequence[Discovery],
         tracing: "Tracing | None",
         recorder: TraceRecorder | None,
     ) -> None:
-        self._decider, self._discoveries = decider, discoveries
+        self._decider, self._surface, self._discoveries = decider, surface, discoveries
         self._tracing, self._recorder = tracing, recorder
         self.calls: set[asyncio.Task[Any]] = set()
         key, fleet = settings.upstream_api_key, decider.fleet
@@ -78,7 +80,7 @@ class Picker:
             except OwnReply as own:
                 await pass_on(call, own.message)
             except ApiError as error:
-                await call.write(_refusal(error, "openai", {}))
+                await call.write(_refusal(error, "openai", ()))
         except ConnectionError:
             context.set_code(grpc.StatusCode.ABORTED)
         finally:
@@ -86,22 +88,32 @@ class Picker:
 
     async def _handle(self, call: Call, opening: Message) -> None:
         headers = CIMultiDict(messages.headers_in(opening.request_headers))
+        method, path = headers.get(":method", ""), headers.get(":path", "").partition("?")[0]
+        route, response_id = find_route(path)
+        surface = self._surface
+        if route is None or method != route.method:
+            if answer := surface.answer(method, path, headers):
+                await call.write(messages.answer(answer.status, answer.headers, answer.body))
+                return
+            route = route or surface.passed_route(method, path)
         record = Record(request_id(headers), time.monotonic())
+        # Every reply gets these, whoever gives it.
+        own: Headers = ((REQUEST_ID.encode(), record.request_id.encode()),)
+        if surface.origins:
+            own += surface.cors_headers(headers)
         span, traceparent = self._tracing.start(headers) if self._tracing else (None, "")
-        route, response_id = find_route(headers.get(":path", "").partition("?")[0])
         try:
             self._check_gateway(opening, headers)
             request = self._request(call, headers, record, route, response_id)
             request.subset = subset_in(opening)
-            await self._serve(call, request, traceparent)
-        except ApiError as error:
-            await _refuse(call, record, _api_of(route, headers), error)
+            await self._serve(call, request, own, traceparent)
         except (ConnectionError, OwnReply):
             raise
-        except Exception:
-            log.exception("request %s met a fault in the router", record.request_id)
-            fault = ApiError(500, "router_fault", "The router failed; its log has the request id.")
-            await _refuse(call, record, _api_of(route, headers), fault)
+        except Exception as fault:  # noqa: BLE001 - it is logged, unless it is a plain refusal
+            error = fault if isinstance(fault, ApiError) else _logged(record)
+            record.status, record.error = error.status, error.code
+            # If the reply has begun, the gateway cuts the client's connection.
+            await call.write(_refusal(error, _api_of(route, headers), own))
         finally:
             record.total_s = time.monotonic() - record.started_at
             self._decider.reporter.finished(record)
@@ -130,27 +142,28 @@ class Picker:
         if route is None:
             raise ApiError(404, "unknown_route", "The router does not offer this route.")
         record.route = route.path
-        if headers.get(":method") != route.method:
+        if headers.get(":method") not in (
+            route.method,
+            "HEAD" if route is MODELS else route.method,
+        ):
             raise ApiError(405, "wrong_method", f"{route.path} takes {route.method}.", route.method)
         encoding = headers.get("Content-Encoding", "")
         upload = partial(read_body, call, encoding, self._upload_timeout_s)
         return Request(route, headers, upload, record, call.gateway_address, response_id)
 
-    async def _serve(self, call: Call, request: Request, traceparent: str) -> None:
+    async def _serve(self, call: Call, request: Request, own: Headers, traceparent: str) -> None:
         record, sends_body = request.record, call.has_body_to_come
         if request.route is MODELS and (cards := self._decider.list_models(request)) is not None:
             record.status = 200
             listing = b'{"object":"list","data":[%b]}' % b",".join(cards)
-            await call.write(
-                messages.answer(200, {**_JSON, REQUEST_ID: record.request_id}, listing)
-            )
+            await call.write(messages.answer(200, (_JSON, *own), listing))
             return
         decision = await self._decider.decide(request)
         try:
             if call.has_body_to_come:
                 await read_body(call, "", self._upload_timeout_s, None)
             await self._hand_over(call, decision, traceparent, sends_body)
-            await self._relay.run(call, decision)
+            await self._relay.run(call, decision, own)
         finally:
             decision.settle()
             if self._recorder:
@@ -165,7 +178,8 @@ class Picker:
         )
         to_set[DESTINATION] = to_try = self._destinations.to_try(decision)
         metadata = {BALANCER: {DESTINATION: to_try}}
-        await call.write(messages.change_headers("request_headers", to_set, to_remove, metadata))
+        changed = messages.encoded(to_set)
+        await call.write(messages.change_headers("request_headers", changed, to_remove, metadata))
         if sends_body:
             for part in parts[:-1]:
                 await call.write_body("request_body", part, is_last=False)
@@ -179,12 +193,11 @@ def _api_of(route: Route | None, headers: CIMultiDict[str]) -> Api:
     return "messages" if "anthropic-version" in headers else "openai"
 
 
-async def _refuse(call: Call, record: Record, api: Api, error: ApiError) -> None:
-    """If the reply has begun, the gateway cuts the client's connection."""
-    record.status, record.error = error.status, error.code
-    await call.write(_refusal(error, api, {REQUEST_ID: record.request_id}))
+def _logged(record: Record) -> ApiError:
+    log.exception("request %s met a fault in the router", record.request_id)
+    return ApiError(500, "router_fault", "The router failed; its log has the request id.")
 
 
-def _refusal(error: ApiError, api: Api, headers: dict[str, str]) -> Message:
-    body = json.dumps(error.body(api)).encode()
-    return messages.answer(error.status, {**_JSON, **error.headers, **headers}, body, error.code)
+def _refusal(error: ApiError, api: Api, own: Headers) -> Message:
+    headers = (_JSON, *messages.encoded(error.headers), *own)
+    return messages.answer(error.status, headers, json.dumps(error.body(api)).encode(), error.code)

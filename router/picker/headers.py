@@ -1,6 +1,9 @@
 """The headers that the picker has the gateway change, in each direction."""
 
+from collections.abc import Mapping
+
 from router.api.headers import REQUEST_ID, SENT_FOR_TENANTS, SENT_WITH_PRIORITY
+from router.api.surface import Headers
 from router.decision.decision import Decision
 from router.decision.request import RANK_HEADER
 from router.telemetry.record import Record
@@ -41,11 +44,19 @@ def upstream_changes(
     return to_set, [name for name in unwanted if name not in to_set]
 
 
-def reply_additions(record: Record, shows_decision: bool) -> dict[str, str]:
-    added = {REQUEST_ID: record.request_id}
-    added.update((name.decode(), value.decode()) for name, value in record.limit_headers)
+def reply_changes(
+    headers: Mapping[str, str], own: Headers, record: Record, shows_decision: bool
+) -> tuple[Headers, list[str]]:
+    """The same for a replica's reply. The body may change, so its length goes."""
+    added, unwanted = own + record.limit_headers, ["content-length"]
+    if headers[":status"] in ("429", "503") and "retry-after" not in headers:
+        added += ((b"Retry-After", b"1"),)
     if shows_decision:
-        added["X-Warmroute-Replica"] = record.replica
-        added["X-Warmroute-Reason"] = record.reason
-        added["X-Warmroute-Predicted-Cached-Tokens"] = str(record.predicted)
-    return added
+        added += (
+            (b"X-Warmroute-Replica", record.replica.encode()),
+            (b"X-Warmroute-Reason", record.reason.encode()),
+            (b"X-Warmroute-Predicted-Cached-Tokens", b"%d" % record.predicted),
+        )
+    if len(own) > 1:  # the router's CORS headers take the place of the replica's
+        unwanted += [name for name in headers if name.startswith("access-control-")]
+    return added, unwanted

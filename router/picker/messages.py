@@ -10,13 +10,14 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.struct_pb2 import Struct
 
+from router.api.surface import Headers
+
 EXT_PROC = "envoy.service.ext_proc.v3.ExternalProcessor"
 HEALTH = "grpc.health.v1.Health"
 FULL_DUPLEX = 4  # the body mode FULL_DUPLEX_STREAMED
 SERVING, NOT_SERVING, SERVICE_UNKNOWN = 1, 2, 3
 
 Message = Any  # the classes are made at run time
-Headers = Mapping[str, str]
 
 _OVERWRITE_OR_ADD = 2
 # Each field is "number type", and "repeated" or "oneof" if it is that.
@@ -104,6 +105,10 @@ def headers_in(part: Message) -> list[tuple[str, str]]:
     ]
 
 
+def encoded(headers: Mapping[str, str]) -> Headers:
+    return tuple((name.encode(), _bytes(value)) for name, value in headers.items())
+
+
 def metadata_in(message: Message, namespace: str) -> bytes:
     """A namespace's Struct, still encoded; empty if the message has none."""
     for entry in message.metadata_context.filter_metadata:
@@ -147,9 +152,9 @@ def answer(status: int, headers: Headers, body: bytes, details: str = "") -> Mes
 
 
 def _set(mutation: Message, headers: Headers) -> None:
-    for name, value in headers.items():
+    for name, value in headers:
         option = mutation.set_headers.add(append_action=_OVERWRITE_OR_ADD)
-        option.header.key, option.header.raw_value = name.lower().encode(), _bytes(value)
+        option.header.key, option.header.raw_value = name.lower(), value
 
 
 def _text(data: bytes) -> str:

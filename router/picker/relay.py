@@ -7,6 +7,7 @@ import time
 from router.api import events
 from router.api.errors import ApiError
 from router.api.redaction import check_for_secrets, withhold_echo
+from router.api.surface import Headers
 from router.decision.decision import Decision
 from router.decision.metering import Metering
 from router.decision.retries import Retries
@@ -14,7 +15,7 @@ from router.fleet.fleet import Fleet
 from router.picker import messages
 from router.picker.call import Call
 from router.picker.destinations import Destinations, address_of, served_in
-from router.picker.headers import reply_additions
+from router.picker.headers import reply_changes
 from router.picker.messages import Message
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class Relay:
         self._router_key, self._shows_decision = router_key, shows_decision
         self._has_warned = False
 
-    async def run(self, call: Call, decision: Decision) -> None:
+    async def run(self, call: Call, decision: Decision, own: Headers) -> None:
         message = await call.read_headers("response_headers")
         headers = dict(messages.headers_in(message.response_headers))
         status, record = int(headers[":status"]), decision.request.record
@@ -45,13 +46,12 @@ class Relay:
             decision.attempt_failed()
         # This is the one error whose status changes, and the status goes out before the body.
         await check_for_secrets(status, b"", decision.parsed.salt, self._router_key)
-        added = reply_additions(record, self._shows_decision)
-        if status in (429, 503) and "retry-after" not in headers:
-            added["Retry-After"] = "1"
+        changes = reply_changes(headers, own, record, self._shows_decision)
+        head = messages.change_headers("response_headers", *changes)
         # The gateway ends the call as soon as it has the reply's last part, and the client may send
         # its next request. So that part is written only when the decision has been settled.
         if has_body := call.has_body_to_come:
-            await call.write(messages.change_headers("response_headers", added, ["content-length"]))
+            await call.write(head)
         if status >= 300:
             last = await self._error(call, decision, status, is_ours)
         else:
@@ -63,7 +63,7 @@ class Relay:
         if has_body:
             await call.write_body(_BODY, last, is_last=True)
         else:
-            await call.write(messages.change_headers("response_headers", added, ()))
+            await call.write(head)
 
     def _follow(self, decision: Decision, served: str) -> bool:
         if served in ("", address_of(decision.server)):
@@ -141,7 +141,7 @@ class Relay:
 async def pass_on(call: Call, headers: Message) -> None:
     """For a reply of the gateway's own, which the picker only has to hand back."""
     call.has_body_to_come = not headers.response_headers.end_of_stream
-    await call.write(messages.change_headers("response_headers", {}, ()))
+    await call.write(messages.change_headers("response_headers", (), ()))
     while call.has_body_to_come:
         chunk = await call.read_chunk(_BODY)
         await call.write_body(_BODY, chunk, is_last=not call.has_body_to_come)

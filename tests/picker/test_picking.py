@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 
+import aiohttp
 import anthropic
 import brotli
 import openai
@@ -92,6 +93,44 @@ async def test_aliases_and_limits_apply_and_the_sdks_are_told_what_is_left(gatew
     assert json.loads(replica.seen[-1][2])["model"] == MODEL
     assert (first.status, first.headers["x-ratelimit-remaining-requests"]) == (200, "1")
     assert third.status == 429 and int(third.headers["Retry-After"]) > 1
+
+
+async def test_probes_cors_and_the_operators_routes_are_as_in_the_proxy(gateway):
+    (replica,) = await gateway.replicas(1)
+    ours, other = {"Origin": "https://app.example"}, {"Origin": "https://other.example"}
+    config = {"cors_origins": [ours["Origin"]], "pass_routes": ["GET /load"]}
+    router = await gateway.router([replica], **config)
+
+    async def for_anyone(request):
+        return web.json_response({}, headers={"Access-Control-Allow-Origin": "*"})
+
+    replica.fault = for_anyone
+    assert (await router.get("/health")).status == 200 and not replica.seen
+    assert (await router.post(None, "/v1/models", method="HEAD")).status == 200
+    asking = ours | {"Access-Control-Request-Method": "POST"}
+    replies = [
+        await router.post(None, CHAT, asking, "OPTIONS"),
+        await router.post(b"{", headers=ours),
+        await router.get("/load", ours),
+        await router.get("/load", other),
+    ]
+    assert [reply.status for reply in replies] == [204, 400, 200, 200]
+    allowed = [reply.headers.get("Access-Control-Allow-Origin") for reply in replies]
+    assert allowed == [ours["Origin"]] * 3 + [None]
+
+
+async def test_an_audio_form_keeps_its_parts(gateway):
+    (replica,) = await gateway.replicas(1)
+    router = await gateway.router([replica])
+
+    async def echo(request):
+        boundary = request.headers["Content-Type"].partition("boundary=")[2].encode()
+        return web.json_response({"parts": (await request.read()).count(b"--" + boundary) - 1})
+
+    replica.fault = echo
+    form = aiohttp.FormData({"model": MODEL})
+    form.add_field("file", b"RIFF\0\xff", filename="a.wav")
+    assert (await router.post(form, "/v1/audio/transcriptions")).json == {"parts": 2}
 
 
 async def test_refusals_come_in_the_shape_of_the_api_and_reach_no_replica(gateway):

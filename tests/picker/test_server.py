@@ -155,7 +155,12 @@ async def test_the_example_configuration_of_envoy_works(stack):
     replicas = await stack.replicas(2)
     router = await stack.router(replicas, picker={"port": 0})
     text, (port,) = (ROOT / "docs" / "examples" / "envoy.yaml").read_text(), envoy.lasting_ports(1)
-    ports = {8080: port, 9002: router.app.picker.port, 8001: replicas[0].port, 8002: replicas[1].port}
+    ports = {
+        8080: port,
+        9002: router.app.picker.port,
+        8001: replicas[0].port,
+        8002: replicas[1].port,
+    }
     text = re.sub(r"(?<=port_value: )\d+", lambda found: str(ports[int(found[0])]), text)
     with envoy.started(text, port) as running:
         router.url = running.url
