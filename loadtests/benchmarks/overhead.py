@@ -33,8 +33,10 @@ from tests.rig.vllm import MODEL
 TINY = ["--rounds 1 --share 0.02 --text chinese"]
 
 SMG = "SMG cache_aware"
-OURS, FULL = "warmroute", "with tenants and Redis"
+OURS, FULL, METERED = "warmroute", "with tenants and Redis", "and with usage and limits"
 BASELINES = {OURS: "baseline", FULL: "baseline with tenants and Redis"}
+BASELINES[METERED] = BASELINES[FULL]
+LIMITS = {"requests_per_minute": 10**7, "tokens_per_minute": 10**11}  # counted, and never reached
 STREAMED, LATENCY = "Streamed chunk", "Latency added at 32 KB"
 AT_ONCE, STREAMS, CHUNKS = 8, 32, 250
 REQUESTS = {1: 1200, 32: 500, 256: 100}  # in a round, by kilobytes
@@ -194,16 +196,21 @@ def main(
     with scratch() as folder, stub_replicas(4) as replicas, contextlib.ExitStack() as stack:
         quiet = ("--log-level", "warning", "--tokenizer", tokenizer)
 
-        def full(name: str) -> list[str]:
+        def full(name: str, is_metered: bool = False) -> list[str]:
             # Each router has a Redis of its own, or the two would exchange hints.
             (folder / name).mkdir()
             redis = stack.enter_context(RedisServer(folder / name))
-            return [*quiet, *config_flags(folder, tenants=tenants("acme"), redis=redis.url)]
+            settings = {"tenants": tenants("acme"), "redis": redis.url}
+            if is_metered:
+                settings["tenants"][0] |= LIMITS
+                settings["usage_log"] = str(folder / "usage.jsonl")
+            return [*quiet, *config_flags(folder, **settings)]
 
         starts = {
             SMG: peer(SMG, replicas),
             OURS: processes.router(replicas, *quiet),
             FULL: processes.router(replicas, *full("ours"), env=SECRET),
+            METERED: processes.router(replicas, *full("metered", is_metered=True), env=SECRET),
         }
         if baseline:
             starts[BASELINES[OURS]] = router_of(baseline, replicas, *quiet)

@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from router.api.routes import ROUTES
+from router.api.usage import read_usage
 from router.config.settings import ModelSettings
 from router.fleet.tokenizer_files import find_tokenizer
 from router.lab.workloads.words import text_of
@@ -120,6 +121,11 @@ async def test_pooling_routes_pass_the_canary_and_serve_tenants(stack):
         assert (
             await router.post({"query": "a", "documents": ["b"]}, "/v2/rerank", key("acme"))
         ).status == 200
+        assert (await router.post({"input": "air"}, "/pooling", key("acme"))).status == 200
+        # This model has a prefix cache, and vLLM would drop the salt on the way to it.
+        assert (await router.post({"texts": ["air"]}, "/v2/embed", key("acme"))).status == 403
+        embedded = await (await stack.router(urls)).post({"texts": ["air"]}, "/v2/embed")
+        assert read_usage(embedded.body).prompt == 1
 
 
 async def test_the_simulated_replica_caches_exactly_as_vllm_does(stack, small, tools_encoder):
