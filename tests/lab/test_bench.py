@@ -292,3 +292,14 @@ def test_other_traffic_and_a_late_bench_are_pointed_out():
         result.sent_late_s = 0.3
     other, late = cautions(run)
     assert "served 80 requests and this run sent 50" in other and "300 ms or more late" in late
+
+
+async def test_a_trace_of_several_models_is_replayed_for_one(stack, tmp_path):
+    models = {"embedder": 500, "simulated": 100}
+    rows = [
+        {"timestamp": n, "model": m, "input_length": size, "output_length": 1, "hash_ids": [n]}
+        for n, (m, size) in enumerate([*models.items()] * 2)
+    ]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    run = await run_bench(Options((await stack.replica()).url, trace=tmp_path / "trace", warm_up=0))
+    assert [result.prompt_tokens < 200 for result in run.results] == [True, True]

@@ -24,7 +24,7 @@ from router.lab.display import progress
 from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, coding_task, recorded_task
 from router.lab.workloads.generators import Planned, Size, at_rate, plan
 from router.lab.workloads.json_lines import read_any_text
-from router.lab.workloads.trace import read_trace
+from router.lab.workloads.trace import by_model, read_trace
 
 DEFAULT_RATE = 4.0
 
@@ -115,7 +115,7 @@ def _closed_loop(options: Options, manifest: Manifest) -> ClosedLoop:
     manifest.window_s = options.seconds
     if options.trace:
         manifest.workload = _file_label(options.trace)
-        task = recorded_task(read_trace(options.trace))
+        task = recorded_task(_rows_for(manifest.model, options.trace))
     else:
         size = Size(0, options.prompt_tokens, options.output_tokens)
         manifest.workload, manifest.size, task = "coding tasks", asdict(size), coding_task(size)
@@ -125,7 +125,7 @@ def _closed_loop(options: Options, manifest: Manifest) -> ClosedLoop:
 def _plan(options: Options, manifest: Manifest) -> list[Planned]:
     if options.trace:
         manifest.workload = _file_label(options.trace)
-        planned = read_trace(options.trace)[: options.requests]
+        planned = _rows_for(manifest.model, options.trace)[: options.requests]
         return at_rate(planned, options.rate) if options.rate else planned
     cache_tokens = options.fleet_cache_tokens or manifest.fleet_cache_tokens
     if not cache_tokens:
@@ -138,6 +138,13 @@ def _plan(options: Options, manifest: Manifest) -> list[Planned]:
     return plan(
         options.workload, size, options.requests, options.rate or DEFAULT_RATE, options.seed
     )
+
+
+def _rows_for(model: str, trace: Path) -> list[Planned]:
+    """Of a trace with several models, this one's requests, or else those of the busiest."""
+    models = by_model(read_trace(trace))
+    rows = models.get(model) or next(iter(models.values()))
+    return rows if len(models) == 1 else [replace(row, at=row.at - rows[0].at) for row in rows]
 
 
 async def _unmeasured(
