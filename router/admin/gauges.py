@@ -1,6 +1,6 @@
 """The metrics that are read from the router's state when they are scraped."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 
 from router.admin.status.engines import Engines
 from router.decision.decider import Decider
@@ -17,7 +17,8 @@ def export_gauges(
     metrics: Metrics, decider: Decider, watches: list[Discovery], sharing: Sharing | None
 ) -> None:
     gauge, gauges = metrics.gauge, metrics.gauges
-    _export_fleet(metrics, decider.fleet, decider.admission.dispatcher)
+    standby = () if decider.standby is None else decider.standby
+    _export_fleet(metrics, decider.fleet, decider.admission.dispatcher, standby)
     gauge("requests_in_flight", "Requests inside this router.", lambda: decider.limits.in_flight)
     gauge("buffered_bytes", "Request bodies held in memory.", lambda: decider.buffers.bytes)
     gauges(
@@ -63,7 +64,7 @@ def export_savings(metrics: Metrics, engines: Engines) -> None:
     )
 
 
-def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> None:
+def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher, standby: Sized) -> None:
     def per_replica(name: str, meaning: str, read: Callable[[Replica], float]) -> None:
         metrics.gauges(
             f"replica_{name}", meaning, ("replica",),
@@ -83,7 +84,9 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> Non
     def queued_seconds() -> float:
         live = [replica for replica in fleet.server_of if is_up(replica)]
         tokens = dispatcher.queue.tokens + sum(replica.own.prefill for replica in live)
-        return tokens * len(live) / sum(replica.prefill_rate for replica in live) if live else 0
+        known_s = tokens * len(live) / sum(replica.prefill_rate for replica in live) if live else 0
+        # The size of a request for a model with no replica is not known, so each counts a second.
+        return known_s + len(standby)
 
     per_replica("up", "1 if the replica gets requests.", is_up)
     per_replica("requests", "Requests in flight, from any sender.", lambda r: r.requests)
@@ -107,7 +110,11 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher) -> Non
     metrics.gauge(
         "replicas_up", "Replicas that get requests.", lambda: sum(map(is_up, fleet.server_of))
     )
-    metrics.gauge("queue_requests", "Requests held in this router.", lambda: len(dispatcher.queue))
+    metrics.gauge(
+        "queue_requests",
+        "Requests held in this router.",
+        lambda: len(dispatcher.queue) + len(standby),
+    )
     metrics.gauge("queue_tokens", "Their uncached tokens.", lambda: dispatcher.queue.tokens)
     metrics.gauge(
         "queued_work_seconds",

@@ -1,17 +1,22 @@
 """The figures and words behind the status page. test_status_page.py has the page itself."""
 
 import asyncio
+import re
 import time
 
 import pytest
+import yaml
 from aiohttp import web
 
 from router.admin.status import words
 from router.admin.status.archive import Archive
 from router.fleet.metrics_page import parse_metrics
 from router.fleet.reuse import count_tokens, prompt_and_cached
+from router.lab.workloads.words import text_of
 from router.routing.policies import Reason
 from router.telemetry.record import Record
+from tests.rig import ROOT
+from tests.rig.connectors import Cluster
 from tests.rig.stack import CHAT, TENANTS, TOKEN, chat, key, open_stream, until
 
 DEFAULTS = {"health": {"interval_s": 1}}
@@ -38,7 +43,9 @@ def rows(shown):
 
 
 def advice(shown):
-    return [" ".join(problem.values()) for problem in shown["problems"]]
+    return [
+        " ".join(problem.values()) for problem in shown["problems"] if problem["level"] != "note"
+    ]
 
 
 def named(request_id):
@@ -162,6 +169,25 @@ def test_a_prompt_that_a_decoder_is_handed_is_no_reuse():
 
     both = counts(True, device=100) + counts(False, device=600, p2p=400)
     assert prompt_and_cached(both) == (1000, 100)
+
+
+@virtual_time
+async def test_a_split_shows_in_both_roles_and_in_the_requests_timeline(stack, tokenizer, encoder):
+    cluster = Cluster(stack, tokenizer, encoder)
+    prefiller, decoder = pair = [await cluster.replica(role) for role in ("prefill", "decode")]
+    router = await cluster.router(pair)
+    await router.post(chat(text_of(1, 600), stream=True))
+    (story,) = await found(router, "")
+    assert f"computed on {prefiller.name}" in story["why"]
+    assert [step["text"] for step in story["timeline"][1:3]] == [
+        f"Prefill on {prefiller.name}",
+        f"Until the first token from {decoder.name}",
+    ]
+    groups = (await status(router))["groups"]
+    assert [(group["role"], group["replicas"][0]["name"]) for group in groups] == [
+        ("decode", decoder.name),
+        ("prefill", prefiller.name),
+    ]
 
 
 @virtual_time
@@ -330,3 +356,43 @@ async def test_tenants_show_their_use_and_limits_with_the_busiest_first(stack):
 
 def test_every_reason_has_words():
     assert words.REASONS.keys() == set(Reason.__args__)
+
+
+async def test_an_edit_that_is_not_in_force_is_named_without_its_keys(stack):
+    replicas = await stack.replicas(2)
+    router = await stack.router(replicas, tenants=TENANTS)
+    config = yaml.safe_load(router.config_file.read_text())
+    router.config_file.write_text(
+        yaml.safe_dump(config | {"pool": "b", "drain": [replicas[0].name]})
+    )
+    await router.app.tenants.reload()
+    shown = await status(router)
+    assert "pool: only a restart can change this" in advice(shown)[0]
+    assert (rows(shown)[replicas[0].name]["state"], shown["replicas_up"]) == ("drained", 1)
+
+    router.config_file.write_text("tenants: [{name: a, api_keys: [private-key}]")
+    await router.app.tenants.reload()
+    said = advice(await status(router))[0]
+    assert said.startswith("bad Config The last edit is not in force") and "private" not in said
+
+
+@virtual_time
+async def test_requests_for_a_model_at_zero_count_as_queued(stack):
+    replica = await stack.replica()
+    router = await stack.router([replica], queue={"wait_for_replica_s": 60}, **DEFAULTS)
+    await replica.stop()
+    await asyncio.sleep(3)
+    waiting = asyncio.create_task(router.post(chat(1)))
+    await asyncio.sleep(1)
+    shown = await status(router)
+    assert shown["queued"] == await router.metric("queue_requests") == 1
+    assert await router.metric("queued_work_seconds") == 1
+    assert any("`queue.wait_for_replica_s`" in text for text in advice(shown))
+    assert (await waiting).status == 503
+
+
+def test_every_error_in_the_manual_has_words():
+    errors = (ROOT / "docs" / "api.md").read_text().partition("## Errors")[2]
+    cells = re.findall(r"^\| [^|]+ \| (`[^|]+) \|", errors, re.MULTILINE)
+    codes = set(re.findall(r"`([a-z_]+)`", " ".join(cells)))
+    assert len(codes) > 20 and not codes - words.ERRORS.keys()

@@ -26,6 +26,7 @@ async def counters(stack, url):
 async def test_the_pages_figures_are_those_of_vllms_counters(stack, fleet, redis):
     config = {"redis": redis.url, "tenants": TENANTS, "health": {"interval_s": 0.5}}
     other, shown = [await stack.router(fleet, **config) for _ in range(2)]
+    await until(lambda: all(s.canary_has_run for s in other.app.fleet.servers.values()), 120)
     servers = shown.app.fleet.servers.values()
     await until(lambda: all(server.canary_has_run for server in servers), seconds=120)
     async with browser_page() as page:

@@ -13,6 +13,7 @@ from router.fleet.server import Server
 
 _NAMES_SHOWN = 3
 _MOST_PROBLEMS = 40
+_LONGEST_CAUSE = 600
 # Shares of requests that need a person: for the callers' own mistakes, and for other failures.
 _MANY, _FEW = 0.1, 0.01
 
@@ -38,17 +39,39 @@ def problems(
 
 
 def _of_router(parts: Parts) -> Iterator[Problem]:
-    if not parts.fleet.servers:
-        fix = "Check `replicas`, `dns` or `kubernetes.services`."
-        yield Problem("bad", "Discovery", "No replica has been found.", fix)
+    tenants, standby = parts.decider.tenants, parts.decider.standby
+    if standby is not None and len(standby):
+        text = f"{len(standby):,} requests wait for a model's first replica."
+        fix = "Check the autoscaler. `queue.wait_for_replica_s` bounds the wait."
+        yield Problem("warn", "Scaling from zero", text, fix)
+    elif not parts.fleet.servers:
+        level: Level = "bad" if standby is None else "note"
+        fix = "Check `replicas`, `dns` or `kubernetes`."
+        yield Problem(level, "Discovery", "No replica has been found.", fix)
+    elif all(server.is_drained for server in parts.fleet.servers.values()):
+        yield Problem("bad", "Replicas", "All of them are drained.", "Take one off `drain`.")
     for watch in parts.watches:
+        if watch.problem:
+            yield Problem(
+                "bad", "Kubernetes", watch.problem, "Check the settings under `kubernetes`."
+            )
+        if watch.fails_open and parts.decider.tenants.are_configured:
+            yield Problem("bad", watch.name, *explain_error(503, "fail_open"))
         if not watch.is_connected:
             text = f"{watch.name} cannot be watched, so its last known pods are kept."
             fix = "The router's log has the cause. Check its RBAC role and `kubernetes.namespace`."
             yield Problem("warn", "Kubernetes", text, fix)
-    if problem := parts.decider.tenants.problem:
-        text = f"The last edit is not in force: {problem}"
-        yield Problem("bad", "Config", text, "Mend the file; it is read again when it changes.")
+    if problem := parts.edits.problem:
+        text = f"The last edit is not in force: {problem[:_LONGEST_CAUSE]}."
+        fix = "Mend the file; it is read again when it changes." if tenants.problem else ""
+        yield Problem("bad" if tenants.problem else "warn", "Config", text, fix)
+    if tenants.warning:
+        yield Problem(
+            "note", "Keys", "Some are short enough to guess.", "Make new ones with `warmroute key`."
+        )
+    if problem := tenants.signing_keys.problem:
+        text = f"Only keys that were fetched earlier are in use, as {problem}."
+        yield Problem("bad", "Sign-in", text, "Check the provider, and the settings under `oidc`.")
     if parts.usage_log and parts.usage_log.problem:
         text = f"It cannot be written: {parts.usage_log.problem}."
         yield Problem("bad", "Usage log", text, "Make room for `usage_log`, or mend its path.")

@@ -3,6 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
+from router.admin.status.parts import Parts
 from router.config.settings import Settings
 from router.fleet.probes import PROBES
 from router.fleet.salt_versions import gap_for_route
@@ -23,14 +24,16 @@ class Condition(NamedTuple):
     fix: str = ""
 
 
-def conditions_of(
-    server: Server, settings: Settings, has_tenants: bool, now: float
-) -> list[Condition]:
+def conditions_of(server: Server, parts: Parts, now: float) -> list[Condition]:
     """The worst comes first."""
-    found = _health(server)
+    found, fleet = _health(server), parts.fleet
     if server.is_usable:
-        found += _isolation(server, settings) if has_tenants else []
-        found += _handicaps(server, settings, now)
+        found += _isolation(server, parts.settings) if parts.decider.tenants.are_configured else []
+        found += _handicaps(server, parts.settings, now)
+        if fleet.has_transfers and (problem := fleet.sources.problem(server, now)):
+            fix = "Check its `--kv-transfer-config`, and that other replicas can reach it."
+            label = "unused" if server.endpoint.role == "prefill" else "up"
+            found.append(Condition("warn", label, f"Not used as a source of KV: {problem}.", fix))
     return sorted(found, key=lambda condition: LEVELS.index(condition.level))
 
 
@@ -52,7 +55,7 @@ def _health(server: Server) -> list[Condition]:
         found.append(Condition("warn", "asleep", "Its engine is asleep.", "Call its `/wake_up`."))
     if server.is_drained:
         is_empty = not any(replica.requests for replica in server.replicas)
-        text = f"Drained by the config, and {'empty' if is_empty else 'finishing its requests'}."
+        text = f"Listed under drain, and {'empty' if is_empty else 'finishing its requests'}."
         found.append(Condition("note", "drained", text))
     return found
 
@@ -97,7 +100,10 @@ def _handicaps(server: Server, settings: Settings, now: float) -> list[Condition
         found.append(Condition("warn", "no metrics", text, fix))
     if any(engine.caching is False for engine in server.page.engines.values()):
         found.append(Condition("note", "up", "Its prefix caching is off."))
-    if any(engine.replica.offload_is_assumed for engine in engines):
+    # vLLM gives its tier's size only from its first step on.
+    if server.page.total("prompt_tokens_total") and any(
+        r.offload_is_assumed for r in server.replicas
+    ):
         text = "It offloads its cache and does not say how much, so the size is assumed."
         found.append(
             Condition("warn", "up", text, "Set `offload_tokens` under `replicas` or `models`.")

@@ -13,7 +13,7 @@ from router.fleet.server import Server
 from router.routing.replica import DEFAULT_PREFILL_TOKENS_PER_S
 
 _HANDED_OVER = ("peer", "other")  # where a decoder counts what a prefiller has computed for it
-_UNSEEN = (MetricsPage(), -math.inf)
+_UNSEEN, _PROBED = (MetricsPage(), -math.inf), (MetricsPage(), -math.inf)
 
 
 class Engines:
@@ -96,8 +96,12 @@ class Engines:
         for server in self._fleet.servers.values():
             page, (old, seen_at) = server.page, before.get(server, _UNSEEN)
             if self._is_probed(server):
-                # The canary's prompts are made to hit, and would pass for savings.
-                old, seen_at = page, -math.inf
+                self._seen[server] = _PROBED
+                continue
+            if old is _PROBED[0]:
+                # The canary's prompts would pass for savings, so counting starts at the next scrape.
+                server.ask_for_metrics()
+                old = page
             is_new = page is not old and bool(page.engines)
             self._seen[server] = (page, now) if is_new else (old, seen_at)
             # After a long gap in the scrapes, nobody knows when the gains were made.

@@ -21,7 +21,7 @@ from router.admin.status.engines import Engines
 from router.admin.status.parts import Parts
 from router.admin.status.replicas import Group, by_model_and_role
 from router.admin.status.stories import story_of
-from router.admin.status.traffic import Traffic, is_failure
+from router.admin.status.traffic import Traffic, failures_in
 from router.admin.status.trailing import HISTORY_S, NOW_S
 from router.fleet.server import Server
 from router.telemetry.record import Record
@@ -31,7 +31,7 @@ TICK_S = 1.0
 MOST_FOUND = 20
 
 _POINT_EVERY_S = 2.0
-_RECORDS_PER_TURN = 500
+_RECORDS_PER_TURN = 250
 _ARCHIVE_BYTES, _FAILURES_BYTES = 20 << 20, 4 << 20
 _FAILURES_FOR_S = 3600
 _SERIES = ("replicas_up", "requests_per_s", "failed_share", "first_token_p50_ms",
@@ -57,7 +57,7 @@ class StatusPage:
             # Counting starts from the first scrape that is seen, so the first ticks come sooner.
             await asyncio.sleep(min(TICK_S, 0.1 + (time.monotonic() - self._started_at) / 4))
             for _ in self._catch_up():
-                await asyncio.sleep(0)
+                await self._parts.fleet.pacer.turn("chores")
             now = time.monotonic()
             if not self._points or now > self._points[-1][0] + _POINT_EVERY_S - TICK_S / 2:
                 self._points.append((now, _CHARTED(self._figures(NOW_S) | self._levels())))
@@ -66,10 +66,10 @@ class StatusPage:
         """One JSON object. `tenant` narrows its list of tenants."""
         yield from self._catch_up()
         parts, traffic, now = self._parts, self._traffic, time.monotonic()
-        groups, has_tenants = by_model_and_role(parts.fleet), parts.decider.tenants.are_configured
+        groups = by_model_and_role(parts.fleet)
         conditions: dict[Server, list[Condition]] = {}
         for some in in_parts(chain(*groups), samples_each=4):
-            conditions |= {s: conditions_of(s, parts.settings, has_tenants, now) for s in some}
+            conditions |= {s: conditions_of(s, parts, now) for s in some}
             yield b""
         yield b"{" + _members(self._summary(now))
         yield b"," + _members(
@@ -116,7 +116,7 @@ class StatusPage:
             now = time.monotonic()
             self._traffic.add(records, now)
             self._finished.add(records, now)
-            self._failed.add([record for record in records if is_failure(record.status)], now)
+            self._failed.add(failures_in(records), now)
             yield b""
         self.engines.sample(time.monotonic())
         yield b""
@@ -129,12 +129,12 @@ class StatusPage:
 
     def _levels(self) -> dict[str, Any]:
         parts, servers = self._parts, self._parts.fleet.servers.values()
-        holding = parts.decider.holding
+        holding, standby = parts.decider.holding, parts.decider.standby
         return {
             "replicas": sum(len(server.replicas) for server in servers),
             "replicas_up": sum(len(server.replicas) for server in servers if server.state == "up"),
             "in_flight": parts.decider.limits.in_flight,
-            "queued": len(parts.dispatcher.queue),
+            "queued": len(parts.dispatcher.queue) + len(standby or ()),
             "queued_tokens": parts.dispatcher.queue.tokens,
             "held": holding.held() if holding else None,
         }
@@ -152,6 +152,7 @@ class StatusPage:
             "unready": parts.why_unready(),
             "redis": "off" if sharing is None else "up" if sharing.is_up else "away",
             "other_routers": len(sharing.peers) if sharing else 0,
+            "split_above_tokens": parts.settings.kv_transfer.split_above_tokens,
             "has_tenants": tenancy.are_configured,
             "tenant_count": len(tenancy.directory.tenants) if tenancy.directory else 0,
             "unscraped": sum(s.is_live and not s.is_scraped for s in parts.fleet.servers.values()),

@@ -1,4 +1,4 @@
-"""The parts of a router that the page reads. It writes to none of them."""
+"""The parts of a router that the page reads."""
 
 from typing import Protocol
 
@@ -11,6 +11,11 @@ from router.routing.dispatch import Dispatcher
 from router.telemetry.usage_log import UsageLog
 
 
+class _Troubled(Protocol):
+    @property
+    def problem(self) -> str: ...
+
+
 class Parts(Protocol):
     settings: Settings
     fleet: Fleet
@@ -19,5 +24,8 @@ class Parts(Protocol):
     sharing: Sharing | None
     watches: list[Discovery]
     usage_log: UsageLog | None
+
+    @property
+    def edits(self) -> _Troubled: ...
 
     def why_unready(self) -> str: ...

@@ -30,6 +30,7 @@ class Group:
         self._is_fleets = all(server.is_scraped for server in servers if server.is_live)
         counted = (engines.requests if self._is_fleets else traffic.by_replica).totals
         self._requests = {r.name: counted[r.name] for server in servers for r in server.replicas}
+        self._longest = max(server.models.context_tokens for server in servers)
         self._total = sum(self._requests.values())
 
     def heading(self) -> dict[str, Any]:
@@ -46,10 +47,15 @@ class Group:
         self, server: Server, conditions: Mapping[Server, list[Condition]]
     ) -> list[dict[str, Any]]:
         found = conditions[server]
+        notes = [condition.text for condition in found]
+        if not server.models.fits(self._longest):
+            notes.append(
+                f"It takes only requests of up to {server.models.context_tokens:,} tokens."
+            )
         state = {
             "level": found[0].level if found and found[0].label != "up" else "good",
             "state": found[0].label if found else "up",
-            "notes": [condition.text for condition in found],
+            "notes": notes,
         }
         return [state | self._figures(server, replica) for replica in server.replicas]
 

@@ -32,7 +32,7 @@ def story_of(record: Record, now: float, is_running: bool = False) -> dict[str, 
 def _why(record: Record) -> str:
     why = [words.REASONS.get(record.reason, "")]
     if record.attempts > 1:
-        why.insert(0, f"This was attempt {record.attempts}, among the replicas that were left.")
+        why.insert(0, f"This was attempt {record.attempts}.")
     if record.transfer == "split":
         why.append(f"Its prompt was computed on {record.source}, and handed over.")
     elif record.transfer == "pull":
@@ -52,8 +52,7 @@ def _timeline(record: Record, total_s: float) -> list[dict[str, Any]]:
         if seconds is not None:
             ends.append((spent_s := spent_s + seconds, kind, text))
     for replica, cause, at in record.failed_attempts:
-        what = words.CAUSES.get(cause) or f"failed with {cause}"
-        ends.append((spent_s := max(spent_s, at), "failed", f"{replica} {what}"))
+        ends.append((spent_s := max(spent_s, at), "failed", words.explain_attempt(replica, cause)))
     if record.transfer == "split" and record.prefill_s is not None:
         ends.append((spent_s + record.prefill_s, "prefill", f"Prefill on {record.source}"))
     has_failed = bool(record.failed_attempts) and record.failed_attempts[-1][0] == record.replica

@@ -2,8 +2,8 @@
 
 import math
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any
@@ -12,15 +12,19 @@ from router.admin.status.trailing import HISTORY_S, MINUTE_S, NOW_S, Trailing, W
 from router.telemetry.record import CLIENT_GONE, Record
 
 _BUCKETS_PER_E = 50  # first-token times are kept to within 1%
-_OUTCOME = attrgetter("status", "error")
+_TOKENS = ("prompt", "output", "checked", "cached")  # `checked` prompts had a report of `cached`
 
 
 def is_failure(status: int) -> bool:
     return status >= 400 and status != CLIENT_GONE
 
 
+def failures_in(records: Sequence[Record]) -> list[Record]:
+    return [record for record in records if record.status != 200 and is_failure(record.status)]
+
+
 def _is_fault(cause: str) -> bool:
-    return cause not in ("busy", "not_served", "too_long") and not cause.startswith("status 4")
+    return cause not in ("busy", "not_served", "too_long") and "status 4" not in cause
 
 
 class Traffic:
@@ -33,39 +37,36 @@ class Traffic:
         self.by_replica = Trailing[str](MINUTE_S, now)
         self.failed_attempts = Trailing[str](MINUTE_S, now)  # by replica
         self.by_alias = Trailing[tuple[str, str]](MINUTE_S, now)
-        measures = ("requests", "failed", "prompt", "output", "checked", "cached")
+        measures = ("requests", "failed", *_TOKENS)
         self.by_tenant = {measure: Trailing[str](MINUTE_S, now) for measure in measures}
 
     def add(self, records: Sequence[Record], now: float) -> None:
-        self.outcomes.add(Counter(map(_OUTCOME, records)), now)
-        times = filter(None, (record.first_token_s for record in records))
-        self.first_tokens.add(Counter(round(_BUCKETS_PER_E * math.log(s)) for s in times), now)
-        placed = [record for record in records if record.replica]
-        self.reasons.add(Counter(record.reason for record in placed), now)
-        sources = [record.source for record in placed if record.transfer == "split"]
-        self.by_replica.add(Counter([record.replica for record in placed] + sources), now)
-        failed = (attempt for record in placed for attempt in record.failed_attempts)
+        """This runs for every request, so it leaves what loops it can to `map` and `Counter`."""
+
+        def count(*fields: str, among: Iterable[Record] = records) -> Counter[Any]:
+            return Counter(map(attrgetter(*fields), among))
+
+        def having(field: str) -> list[Record]:
+            return list(filter(attrgetter(field), records))
+
+        self.outcomes.add(count("status", "error"), now)
+        times = filter(None, map(attrgetter("first_token_s"), records))
+        self.first_tokens.add(Counter([round(_BUCKETS_PER_E * math.log(s)) for s in times]), now)
+        placed = having("replica")
+        self.reasons.add(count("reason", among=placed), now)
+        by_replica = count("replica", among=placed)
+        by_replica.update(r.source for r in having("source") if r.transfer == "split")
+        self.by_replica.add(by_replica, now)
+        failed = (attempt for r in having("failed_attempts") for attempt in r.failed_attempts)
         self.failed_attempts.add(
             Counter(name for name, cause, _ in failed if _is_fault(cause)), now
         )
-        self.by_alias.add(Counter((r.alias, r.model) for r in records if r.alias and r.model), now)
-        use = {measure: Counter[str]() for measure in self.by_tenant}
-        for record in records:
-            tenant, (prompt, output, _) = record.tenant, record.used()
-            use["requests"][tenant] += 1
-            if is_failure(record.status):
-                use["failed"][tenant] += 1
-            if prompt:
-                use["prompt"][tenant] += prompt
-                use["output"][tenant] += output
-                if record.cached is not None:
-                    use["checked"][tenant] += prompt
-                    use["cached"][tenant] += record.cached
-        for measure, gains in use.items():
-            self.by_tenant[measure].add(gains, now)
-        self.reported.add(
-            +Counter(prompt=use["checked"].total(), cached=use["cached"].total()), now
+        self.by_alias.add(
+            count("alias", "model", among=(r for r in having("alias") if r.model)), now
         )
+        self.by_tenant["requests"].add(count("tenant"), now)
+        self.by_tenant["failed"].add(count("tenant", among=failures_in(records)), now)
+        self._add_tokens(placed, now)
 
     def figures(self, seconds: float) -> dict[str, Any]:
         trailing = self.outcomes[seconds]
@@ -87,6 +88,20 @@ class Traffic:
         """Status, code and count, with the commonest first. A replica's own errors have no code."""
         outcomes = self.outcomes[seconds].totals.most_common()
         return [(status, code, count) for (status, code), count in outcomes if is_failure(status)]
+
+    def _add_tokens(self, records: Sequence[Record], now: float) -> None:
+        tokens = {measure: defaultdict[str, int](int) for measure in _TOKENS}
+        prompts, outputs, checked, cached = tokens.values()
+        for record in records:
+            tenant, (prompt, output, _) = record.tenant, record.used()
+            prompts[tenant] += prompt
+            outputs[tenant] += output
+            if prompt and record.cached is not None:
+                checked[tenant] += prompt
+                cached[tenant] += record.cached
+        for measure, gains in tokens.items():
+            self.by_tenant[measure].add(gains, now)
+        self.reported.add(+Counter(prompt=sum(checked.values()), cached=sum(cached.values())), now)
 
 
 def _percentiles_ms(counts: Counter[int]) -> dict[str, float | None]:

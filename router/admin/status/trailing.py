@@ -33,9 +33,10 @@ class Trailing(Generic[_K]):
         while self._gains and self._gains[0][0] <= now - self._seconds:
             self._since, expired = self._gains.popleft()
             for key, count in expired.items():
-                totals[key] -= count
-                if not totals[key]:
-                    del totals[key]
+                if left := totals.get(key, 0) - count:
+                    totals[key] = left
+                else:
+                    totals.pop(key, None)
 
 
 class Windows(dict[float, Trailing[_K]]):

@@ -23,6 +23,8 @@ CAUSES = {
     "shutdown": "was cut off as the router shut down",
     "busy": "said that it was busy",
     "not_served": "does not serve this model or route",
+    "silence": "went silent",
+    "no kv_transfer_params": "offered no KV to hand over",
     "too_long": "has too short a context for it",
 }
 
@@ -34,11 +36,14 @@ ERRORS = {
     "bad_body": ("The body was not a valid request.", "Mend the client."),
     "unknown_rank": ("No replica has that data-parallel rank.", "Mend the client's `X-data-parallel-rank`."),
     "invalid_api_key": ("The credential was missing or wrong.", "Check the client's key against `tenants`."),
+    "invalid_token": ("The sign-in token was refused.", "The client got the reason; compare it with `oidc`."),
+    "sign_in_unavailable": ("The sign-in provider's keys were not at hand.", "Check the provider, and `oidc`."),
+    "route_not_allowed": ("That route is not open to this tenant.", "See `pass_routes`, and the tenant's `allow`."),
     "route_not_isolated": (
         "The route is closed to tenants, since the replicas do not keep their caches apart on it.",
         "Upgrade vLLM, or accept the leak with `canary.trust_routes`.",
     ),
-    "unknown_route": ("That route is not offered.", "Check the client's base URL and path."),
+    "unknown_route": ("That route is not offered.", "Check the client's base URL, or list it in `pass_routes`."),
     "model_not_found": (
         "No replica serves that model, or the tenant may not use it.",
         "Check the client's `model` and the tenant's `models`, or map the name under `aliases`.",
@@ -69,11 +74,25 @@ ERRORS = {
         "No replica had yet shown that it keeps tenants apart on the route.",
         "The router's log says what its probes got.",
     ),
+    "fail_open": (
+        "Requests are refused, since a pool that fails open would let callers choose their salts.",
+        "Set the InferencePool's `failureMode` to `FailClose`.",
+    ),
+    "gateway_unsupported": (
+        "The gateway did not send the picker all of the request.",
+        "Have it send both bodies as `FULL_DUPLEX_STREAMED`.",
+    ),
     "buffers_full": ("The router had no room for the body.", "Raise `limits.buffered_bytes`."),
     "intake_failed": ("The process that reads large bodies failed.", "Give the router more memory."),
     "router_exhausted": ("The router ran out of open files.", "Raise its `ulimit -n`, or add routers."),
     "shutting_down": ("The router was shutting down.", "Raise `shutdown.deadline_s` to let requests finish."),
 }  # fmt: skip
+
+
+def explain_attempt(replica: str, cause: str) -> str:
+    transfer, _, cause = cause.rpartition(": ")
+    what = f"{replica} {CAUSES.get(cause) or f'failed with {cause}'}"
+    return f"{what}, so the {transfer} was given up" if transfer else what
 
 
 def explain_error(status: int, code: str) -> tuple[str, str]:

@@ -17,16 +17,17 @@ export function drawReplicas(status, filter, expanded) {
   const cards = status.groups.map((group) => {
     const holdsText = (replica) => [replica.name, replica.state, group.model, ROLES[group.role]].join(" ").toLowerCase().includes(text);
     const rows = group.replicas.filter(holdsText).sort((a, b) => ORDER[a.level] - ORDER[b.level] || byName(a.name, b.name));
-    return rows.length > 0 && groupCard(group, rows, expanded);
+    return rows.length > 0 && groupCard(group, rows, expanded, status.split_above_tokens);
   });
   draw("replicas", cards.some(Boolean) ? cards : h("p.card.empty", text ? "No replica matches." : "No replica has been found."));
 }
 
-function groupCard(group, rows, expanded) {
+function groupCard(group, rows, expanded, splitAbove) {
   const key = `${group.role} ${group.model}`;
   const busiest = Math.max(...group.replicas.map((replica) => replica.share ?? 0)) || 1;
   const scope = group.requests_of === "fleet" ? "fleet" : "this router";
   const facts = [plural(group.replicas.length, "replica"), group.adapters > 0 && plural(group.adapters, "adapter")];
+  if (group.role === "prefill") facts.push(`for prompts with over ${count(splitAbove)} uncached tokens`);
   const columns = [
     ["Replica", "name", (r) => [h("b", r.name), r.notes.map((note) => h("p", note)), r.failed_attempts > 0 && h("p", `${plural(r.failed_attempts, "attempt")} failed here in the last minute.`)]],
     ["State", "state", (r) => h(`span.pill.${r.level}`, r.state)],

@@ -148,7 +148,7 @@ function savings(status) {
 const queue = (status) => ({
   id: "queue", title: "Queue", scope: ROUTER, window: "now",
   value: count(status.queued), unit: "waiting",
-  note: status.queued ? `${short(status.queued_tokens)} tokens to compute` : "No request waits for a replica",
+  note: status.queued_tokens ? `${short(status.queued_tokens)} tokens to compute` : status.queued ? "For a replica to start or have room" : "No request waits for a replica",
   tone: status.queued ? "warn" : "calm",
   series: ["queued"], format: count, top: 5,
 });
