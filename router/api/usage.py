@@ -46,10 +46,10 @@ def ask_for_usage(body: Body) -> bool:
 def without_usage_events(events: bytes) -> tuple[bytes, bool]:
     """Drops events that hold only usage. Also says if the replica puts usage beside its tokens,
     which it does for every client under --enable-force-include-usage; then nothing is dropped."""
-    gap = b"\r\n\r\n" if b"\r\n\r\n" in events else b"\n\n"
+    gap = b"\r\n\r\n" if events.find(b"\r") >= 0 else b"\n\n"
     kept = []
     for event in events.split(gap):
-        if USAGE_MARK not in event or b'"usage":' not in event:
+        if event.find(USAGE_MARK) < 0 or event.find(b'"usage":') < 0:
             kept.append(event)
         elif not _NO_CHOICES.search(event):
             return events, True

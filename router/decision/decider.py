@@ -68,12 +68,22 @@ class Decider:
             request.record.routing_s = routing_s = time.monotonic() - began
             pacer.note_request(routing_s)
             if not is_placed:
-                await self.admission.wait_for_place(decision)
+                try:
+                    await self.admission.wait_for_place(decision)
+                except ApiError as error:
+                    await self.outlast(decision, error)
         except BaseException:
             decision.settle(was_sent=False)
             self._note_work_so_far(request)
             raise
         return decision
+
+    async def outlast(self, decision: Decision, error: ApiError) -> None:
+        """Raises `error`, unless the request has lost its last replica and may wait for another."""
+        if self.standby is None or error.code != "no_replica":
+            raise error
+        await self.standby.until_served(decision, error)
+        await self.admission.wait_for_place(decision)
 
     def list_models(self, request: Request) -> list[bytes] | None:
         """The cards that the caller may see, in JSON; None if only a replica can say."""

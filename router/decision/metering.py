@@ -54,7 +54,8 @@ class Metering:
         """Gives what the client is to get now."""
         whole = self._rest + chunk
         end = events.end_of_events(whole) if self._is_stream else 0
-        whole, self._rest = whole[:end], _shortened(whole[end:])
+        whole, rest = whole[:end], whole[end:]
+        self._rest = _shortened(rest) if len(rest) > _LONGEST_KEPT else rest
         if whole:
             self._first = self._first or whole
             self.recent.append(whole)
@@ -63,7 +64,7 @@ class Metering:
 
     def flush(self) -> bytes:
         unsent, self._unsent = self._unsent, b""
-        return without_usage_events(unsent)[0]
+        return unsent and without_usage_events(unsent)[0]
 
     def end(self, status: int | None) -> None:
         """`status` is the reply's if its body has ended, and None after a hang-up or a cut."""
@@ -94,7 +95,7 @@ class Metering:
         if len(data) - end > _LONGEST_USAGE_EVENT:
             end = len(data)
         data, self._unsent = data[:end], data[end:]
-        if USAGE_MARK in data:
+        if data.find(USAGE_MARK) >= 0:
             data, is_forced = without_usage_events(data)
             if is_forced:
                 self.withheld = b""
@@ -112,8 +113,6 @@ class Metering:
 
 def _shortened(data: bytes) -> bytes:
     """Keeps the name of a long event, its last usage, and whatever may begin another."""
-    if len(data) <= _LONGEST_KEPT:
-        return data
     tail = len(data) - USAGE_BYTES
     start = usage_start(data)
     return (

@@ -27,7 +27,7 @@ SILENT_FOR_S = 3.0
 
 _RECONNECT_S, _LOADING_S = 0.5, 10.0
 _GAP_S, _BURST = 0.01, 50  # between entries on average, and how many may come without it
-_TENANTS_PER_ENTRY, _READ_ENTRIES = 500, 4
+_BATCH_ENTRIES, _READ_ENTRIES = 500, 8
 # Redis is taken to be away once it has been silent for this many short sleeps. They are counted,
 # and not timed, since it is in a burst that the loop is slow and the other routers matter most.
 _PATIENT_TURNS, _TURN_S = 20, 0.0025
@@ -123,7 +123,7 @@ class LimitSharing:
         """An entry that fails is not sent again, since it may have arrived."""
         self._has_news.clear()
         is_last = self._is_leaving
-        await self._send(redis, self._ledger.take_unsent(_TENANTS_PER_ENTRY))
+        await self._send(redis, self._ledger.take_unsent(_BATCH_ENTRIES))
         if not _is_cancelled():
             async with asyncio.timeout(TIMEOUT_S):
                 await self._heard_back.wait()

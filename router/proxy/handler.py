@@ -107,7 +107,11 @@ class Proxy:
         decision = await self.decider.decide(request)
         try:
             lines = headers.upstream_headers(http, decision.caller, self.router_key, traceparent)
-            response = await self.forwarder.forward(reply, decision, lines)
+            try:
+                response = await self.forwarder.forward(reply, decision, lines)
+            except ApiError as error:
+                await self.decider.outlast(decision, error)
+                response = await self.forwarder.forward(reply, decision, lines)
         finally:
             decision.settle()
         if self.recorder:

@@ -1,5 +1,6 @@
 """Who is calling: from a key, a token or a trusted ingress's header to a tenant."""
 
+from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from ipaddress import IPv6Address, ip_address
@@ -17,7 +18,7 @@ USER_HEADER = "X-Warmroute-User"
 LONGEST_NAME = 256  # of a user or model in the usage log
 
 _PRIORITIES = {"high": -1, "normal": 0, "low": 1}
-_MOST_CALLERS = 50_000  # tokens can name any number of users
+_MOST_CALLERS = 20_000  # tokens can name any number of users
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,7 @@ class Directory:
         self._roster, self._aliases = roster, aliases
         self._signing_keys = keys if roster.takes_tokens else None
         self.has_rates = roster.has_rates
-        self._callers: dict[tuple[str, str], Caller] = {}  # by tenant, and the user of a key
+        self._callers: OrderedDict[tuple[str, str], Caller] = OrderedDict()  # by tenant and user
 
     @property
     def tenants(self) -> Collection[str]:
@@ -118,7 +119,7 @@ class Directory:
         if caller := self._callers.get((name, user)):
             return caller
         if len(self._callers) >= _MOST_CALLERS:
-            self._callers.clear()
+            self._callers.popitem(last=False)
         listed = self._roster.tenants.get(name)
         tenant = TenantSettings.model_validate_json(listed) if listed else self._roster.defaults
         assert tenant

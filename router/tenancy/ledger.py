@@ -106,11 +106,15 @@ class Ledger:
         ):
             self.on_news()
 
-    def take_unsent(self, most_tenants: int) -> list[Entry]:
-        self._sent = list(islice(self._changed, most_tenants))
-        entries = []
-        for window in self._sent:
+    def take_unsent(self, most: int) -> list[Entry]:
+        """About `most` entries, so that no reader is held up for long."""
+        entries: list[Entry] = []
+        self._sent = []
+        for window in list(islice(self._changed, most)):
+            if len(entries) >= most:
+                break
             del self._changed[window]
+            self._sent.append(window)
             entries += [(window.tenant, s, used[0], used[1]) for s, used in window.unsent.items()]
             window.unsent.clear()
         if self._changed:

@@ -6,6 +6,7 @@ PyJWT is imported late, since `cryptography` would add to every router and helpe
 import asyncio
 import re
 import time
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from router.api.errors import ApiError
@@ -39,7 +40,7 @@ class SigningKeys:
         self.wanted = asyncio.Event()  # ahead of time
         self._published: list[Any] | None = None
         self._keys: list[PyJWK] = []  # one for each algorithm that a published key may be used with
-        self._verified: dict[bytes, Identity] = {}  # by the token's digest
+        self._verified: OrderedDict[bytes, Identity] = OrderedDict()  # by the token's digest
 
     @property
     def is_loading(self) -> bool:
@@ -72,7 +73,8 @@ class SigningKeys:
             if not keys:
                 raise ValueError(f"it has no key for {' or '.join(self.settings.algorithms)}")
             # A token whose key has been withdrawn must fail from now on.
-            self._published, self._keys, self._verified = published, keys, {}
+            self._published, self._keys = published, keys
+            self._verified.clear()
         self.problem = ""
 
     def note_failure(self, problem: str) -> None:
@@ -83,7 +85,7 @@ class SigningKeys:
         if (identity := self._verified.get(digest)) is None:
             identity = self._identity_in(self._claims(token))
             if len(self._verified) >= _REMEMBERED_TOKENS:
-                self._verified.clear()
+                self._verified.popitem(last=False)
             self._verified[digest] = identity
         if time.time() >= identity.expires_at:
             raise refusal("it has expired")

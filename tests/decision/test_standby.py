@@ -57,6 +57,21 @@ async def test_a_model_that_left_long_ago_is_waited_for_and_a_misspelt_one_is_no
 
 
 @virtual_time
+async def test_a_request_that_finds_the_last_replica_just_gone_waits_too(stack):
+    replica = await stack.replica()
+    router = await stack.router(
+        [replica], queue={"wait_for_replica_s": 20}, health={"interval_s": 5}
+    )
+    await replica.stop()
+    assert router.state(replica) == "up"
+    call = asyncio.create_task(router.post(chat(1)))
+    await until(lambda: len(router.app.standby))
+    await stack.replica(replica.port)
+    assert (await call).status == 200
+    await router.settled()
+
+
+@virtual_time
 async def test_the_wait_is_bounded_and_ends_with_a_hang_up_or_a_shutdown(stack):
     router = await stack.router([], queue={"wait_for_replica_s": 100, "max_requests": 2})
     gone, staying = (asyncio.create_task(router.post(chat(1, model=name))) for name in "ab")

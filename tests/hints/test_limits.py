@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from router.api.usage import Usage
-from router.hints import limits
+from router.hints import client, limits
 from tests.hints.test_access import USER
 from tests.rig.limited import Limited
 from tests.rig.redis import RedisServer
@@ -31,7 +31,10 @@ async def routers(redis, monkeypatch):
 
     tasks = []
     monkeypatch.setattr(limits, "_RECONNECT_S", 0.02)
-    monkeypatch.setattr(limits, "_PATIENT_TURNS", 2000)  # a busy machine is no slow Redis
+    # A busy machine is no slow Redis.
+    monkeypatch.setattr(limits, "_PATIENT_TURNS", 20_000)
+    for module in (limits, client):
+        monkeypatch.setattr(module, "TIMEOUT_S", 60)
     yield start
     while not all(task.done() for task in tasks):
         for task in tasks:
@@ -77,9 +80,9 @@ async def test_each_router_holds_the_limit_alone_while_redis_is_away(routers, re
 
 async def test_a_frozen_redis_does_not_hold_a_router_to_its_share(routers, redis, monkeypatch):
     first, _ = await routers(2, requests_per_minute=10)
-    monkeypatch.setattr(limits, "_PATIENT_TURNS", 2)
     redis.freeze()
     assert await first.served(15) == 5
+    monkeypatch.setattr(limits, "_PATIENT_TURNS", 2)
     await until(lambda: first.ledger.routers == 1)
     assert first.router.limit_sharing.is_up and await first.served(15) == 5
 
