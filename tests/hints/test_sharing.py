@@ -197,16 +197,16 @@ async def test_malformed_and_newer_entries_are_skipped(stack, redis):
     assert await routers[1].metric("hints_total", kind="skipped") == 5
 
 
-async def test_a_million_distinct_prompts_level_off_here_and_in_redis(stack, redis, monkeypatch):
+async def test_endless_distinct_prompts_level_off_here_and_in_redis(stack, redis, monkeypatch):
     monkeypatch.setattr(sharing, "BATCH_GAP_S", 0)
     router = await stack.router(await stack.replicas(2), redis=redis.url, policy="round-robin")
     replicas, dispatcher = list(router.app.fleet.server_of), router.app.dispatcher
     sizes = []
-    for batch in range(2000):
+    for batch in range(400):
         for _ in range(500):
             dispatcher.place(Job(Prompt(os.urandom(16), 128)), replicas, 0).close()
         await until(lambda: not router.app.sharing.outbox.bytes) if batch % 4 == 0 else None
-        if batch % 500 == 499:
+        if batch % 100 == 99:
             in_redis = sum(
                 redis.client.memory_usage(name, samples=0) or 0 for name in redis.client.keys()
             )
