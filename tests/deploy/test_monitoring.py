@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import random
 import re
 import subprocess
 
@@ -26,8 +27,14 @@ def test_alerts_fire_when_they_should_and_not_before():
 
 
 async def test_every_query_finds_data_in_a_real_prometheus(stack, redis, tmp_path):
-    replicas = await stack.replicas(2)
-    routers = [await stack.router(replicas, redis=redis.url, tenants=TENANTS) for _ in range(2)]
+    replicas = await stack.replicas(2, offload_tokens=100_000)
+    config = {
+        "redis": redis.url,
+        "tenants": [TENANTS[0], TENANTS[1] | {"requests_per_minute": 1}],
+        "aliases": {"chat": "simulated"},
+        "usage_log": str(tmp_path / "usage.jsonl"),
+    }
+    routers = [await stack.router(replicas, **config) for _ in range(2)]
     targets = [router.admin_url.removeprefix("http://") for router in routers]
     job = {
         "job_name": "warmroute-admin",
@@ -39,10 +46,9 @@ async def test_every_query_finds_data_in_a_real_prometheus(stack, redis, tmp_pat
     }
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
     panels = json.loads((FILES / "dashboard.json").read_text())["panels"]
-    queries = {target["expr"] for panel in panels for target in panel["targets"]}
-    queries = {
-        q.replace("$job", "warmroute-admin").replace("$__rate_interval", "1m") for q in queries
-    }
+    queries = {target["expr"] for panel in panels for target in panel.get("targets", ())}
+    variables = {"$job": "warmroute-admin", "$__rate_interval": "1m", "$__interval_ms": "1000"}
+    queries = {re.sub(r"\$\w+", lambda name: variables[name[0]], query) for query in queries}
     _, scaler = yaml.safe_load_all((ROOT / "docs" / "examples" / "keda.yaml").read_text())
     queries.add(scaler["spec"]["triggers"][0]["metadata"]["query"])
     # Some series exist only in trouble, so the alerts' metrics are looked up by their declarations.
@@ -54,8 +60,11 @@ async def test_every_query_finds_data_in_a_real_prometheus(stack, redis, tmp_pat
 
     async def all_answered():
         for n in range(20):
-            body = chat(n % 5, stream=True, stream_options={"include_usage": True})
-            await routers[n % 2].post(body, headers=key("acme"))
+            body = chat(n % 5 or random.random(), "Hello", model="chat", stream=True)
+            await routers[n % 2].post(body, headers=key("acme" if n else "bolt"))
+        # Neither happens here, and their panels need a series.
+        routers[0].app.metrics.retries["busy",] += 1
+        routers[0].app.metrics.transfers["split", "done"] += 1
         for query in list(queries):
             try:
                 async with stack.http.get(
