@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 import sys
+from dataclasses import replace
 from statistics import fmean
 
 import typer
@@ -34,7 +35,9 @@ SETUPS = {
 
 
 def main(seed: int = 1, chats: int = 28, seconds: float = 45, gap_s: float = 7) -> None:
-    rows, planned = [], plan(seed, chats, seconds, gap_s)
+    rows = []
+    # A cache this small runs three requests at once, so long answers would only measure its queue.
+    planned = [replace(request, output_tokens=2) for request in plan(seed, chats, seconds, gap_s)]
     fleet = vllm_fleet() if RUNNING_FLEET in os.environ else vllm.replicas(*[FLAGS] * REPLICAS)
     with fleet as replicas, scratch() as folder:
         for name, (count, models) in SETUPS.items():

@@ -121,9 +121,12 @@ def test_as_many_run_as_fit_in_the_cpu_tier():
     fleet = Fleet()
     fleet.replica.resize(CACHE, 2 * CACHE)
     fleet.dispatcher.placer.set_members([fleet.replica])
-    crowd = agents(32)
+    crowd = agents(40)
     assert not fleet.play(crowd[:16], 10)
-    assert 14 <= len(crowd) - len(fleet.play(crowd, 60)) <= 19
+    held = fleet.play(crowd, 60)
+    assert 14 <= len(crowd) - len(held) <= 19
+    # Those stop, and as many others take their places.
+    assert 14 <= len(held) - len(fleet.play(held, 30)) <= 19
 
 
 def test_slow_chats_reserve_no_room_and_are_never_held():
