@@ -122,7 +122,7 @@ def simulate(
             task = agent_tasks.recorded_task(planned) if planned else agent_tasks.coding_task(size)
             load = agent_tasks.ClosedLoop(agents, task, seconds, think_s, seed)
         elif planned:
-            load = Traffic.recorded(planned)
+            load = Traffic.recorded(planned, requests or 0)
         else:
             # A tier takes longer to fill, if there is anything to fill it with.
             filled = min(working_set * size.fleet_cache_tokens, replicas * offload_tokens)
@@ -149,7 +149,7 @@ def _traces(
 ) -> dict[str, list["Planned"]]:
     """Each model's requests. `rate` is that of all that are simulated."""
     from router.lab.workloads.generators import at_rate
-    from router.lab.workloads.trace import by_model, lengthened, read_trace
+    from router.lab.workloads.trace import by_model, read_trace
 
     planned = read_trace(path)
     if model:
@@ -158,8 +158,7 @@ def _traces(
             names = ", ".join(filter(None, models)) or "its rows name none"
             raise ConfigError(f"--model: {path} has no requests for {model}; its models: {names}")
         planned = models[model]
-    # More requests than the trace has are made up only where a rate has to be judged.
-    planned = lengthened(planned, requests) if requests and needs_rate else planned[:requests]
+    planned = planned[:requests]
     models = by_model(at_rate(planned, rate) if rate else planned)
     for name, own in models.items():
         if needs_rate and not own[-1].at:

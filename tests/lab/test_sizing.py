@@ -62,6 +62,10 @@ def test_a_rate_too_high_to_judge_is_refused_with_the_floor(burst):
         simulate(*burst, "--rate", 2000, "--replicas-needed")
 
 
+def test_a_trace_is_repeated_only_for_a_search(burst):
+    assert simulate(*burst, "--rate", 5, "--requests", 1000)["requests"] == 60
+
+
 def test_a_burst_that_meets_the_slo_says_that_the_fleet_could_not_keep_it_up(burst):
     answer = simulate(*burst, "--rate", 100, "--replicas", 8)
     assert answer["slo_met"] == 1 and has_note(answer, "Prefill alone needs 18 replicas")

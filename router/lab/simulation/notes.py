@@ -108,7 +108,7 @@ def on_answer(answer: dict[str, Any], least_s: float) -> Iterator[str]:
     elif not answer["keeps_up"]:
         yield "Waits were still growing at the end, so a longer run would do worse."
     elif seconds < 0.99 * least_s:
-        yield f"The run lasts {seconds:.1f} s, too short to show a growing backlog; raise --requests."
+        yield f"The run lasts {seconds:.1f} s, too short to show a backlog. --capacity runs longer."
     if answer.get("capacity") == 0:
         yield "The SLO is missed at any rate: these requests take too long even on an idle engine."
     elif answer.get("capacity", 0) is None:

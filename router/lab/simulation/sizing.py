@@ -66,7 +66,7 @@ class Sizing:
         arrivals = self.arrivals(setup, 0)
         answer_s = setup.engine.step_s * fmean(arrival.output_tokens for arrival in arrivals)
         self.least_s = max(_LEAST_S, _LEAST_ANSWERS * answer_s)
-        self.most_requests = max(MOST_REQUESTS, traffic.requests)
+        self.most_requests = max(MOST_REQUESTS, traffic.requests, traffic.allowed)
         self._prefill_s: dict[tuple[int, int], float] = {}
         self._held: dict[tuple[Setup, float], bool] = {}
 

@@ -15,6 +15,7 @@ class Traffic:
     requests: int  # unless a question needs more
     rate: float
     trace: list[Planned] | None = None
+    allowed: int = 0  # requests that the user will wait for, if a search needs more than usual
     longest: int = 0  # the most requests that it has been asked for
     _kept: dict[tuple[object, ...], list[Arrival]] = field(default_factory=dict)
 
@@ -23,9 +24,9 @@ class Traffic:
         return cls(lambda count, seed: plan(workload, size, count, rate, seed), requests, rate)
 
     @classmethod
-    def recorded(cls, trace: list[Planned]) -> "Traffic":
+    def recorded(cls, trace: list[Planned], allowed: int) -> "Traffic":
         longer = partial(lengthened, trace)
-        return cls(lambda count, seed: longer(count), len(trace), rate_of(trace), trace)
+        return cls(lambda count, seed: longer(count), len(trace), rate_of(trace), trace, allowed)
 
     def arrivals(self, requests: int, seed: int, grain: int, scope: Scope) -> list[Arrival]:
         key = requests, None if self.trace else seed, grain, scope
