@@ -102,7 +102,7 @@ async def test_where_replies_have_no_count_the_engines_counters_show_a_dropped_s
 
 
 def test_timing_alone_sees_the_leak_with_real_inference(warmroute):
-    with vllm.replicas([], worker="TorchWorker") as (url,):
+    with vllm.replicas(["--dtype", "float32"], worker="TorchWorker") as (url,):
         options = (*QUICK, "--trials", 18, "--timing-only", "--route", "/v1/completions")
         (finding,) = json.loads(warmroute("audit", url, *options, expect=1).stdout)["routes"]
     assert finding["evidence"] == "timing" and finding["timing_p"] < 0.001
