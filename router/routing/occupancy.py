@@ -8,7 +8,6 @@ a prompt there as it computes it, and leaves output out, so each tier evicts by 
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from router.prompt.chain import STRIDE, WIDTH
@@ -21,7 +20,8 @@ _MIN_POPULAR_REQUESTS = 4
 # It stays so until it has this many holders for each 1/N. More copies would only waste cache.
 _HOLDERS_PER_SHARE = 1.5
 
-_MOST_OFFLOADED_USES = 4096  # in a snapshot, which is taken in one step
+# Saving or clearing a record is one step, and a large tier can hold very many short prompts.
+_MOST_OFFLOADED_USES = 6000
 
 _REUSED = 1  # stamps are even; a holder's has this bit once a second use has passed through
 
@@ -162,7 +162,13 @@ class Occupancy:
                 node.heat, node.heated_at = self._heat(node) + 1, self._requests
         if node:
             cache.uses[node] = stamp
-        size = replica.offload_tokens if self._is_tier else replica.cache_tokens
+        size = replica.cache_tokens
+        if self._is_tier:
+            size = replica.offload_tokens
+            if len(cache.uses) > _MOST_OFFLOADED_USES:
+                oldest = next(iter(cache.uses))
+                assert isinstance(oldest, _Node)  # a tier has no unnamed tokens
+                self._drop(replica, cache, oldest, oldest.end // WIDTH)
         if cache.tokens > size:
             self._evict(replica, cache, size)
         if self._tier and chain:
@@ -204,10 +210,9 @@ class Occupancy:
         return self._tier.snapshot(replica)
 
     def snapshot(self, replica: Replica) -> Snapshot:
-        snapshot, uses = Snapshot([], []), self._caches[replica].uses
+        snapshot = Snapshot([], [])
         indexes: dict[_Node | None, int] = {None: -1}
-        left_out = max(0, len(uses) - _MOST_OFFLOADED_USES) if self._is_tier else 0
-        for use, tokens in islice(uses.items(), left_out, None):
+        for use, tokens in self._caches[replica].uses.items():
             if isinstance(use, int):
                 snapshot.uses.append(-tokens)
                 continue

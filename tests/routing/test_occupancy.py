@@ -104,6 +104,15 @@ def test_a_prompt_leaves_the_gpu_tail_first_and_stays_in_the_tier_until_that_is_
     assert found == [(8, 4), (8, 8), (8, 8), (4, 4), (0, 0)]
 
 
+def test_a_tier_follows_only_so_many_prompts_and_keeps_the_newest(monkeypatch):
+    monkeypatch.setattr("router.routing.occupancy._MOST_OFFLOADED_USES", 3)
+    occupancy, (replica,) = tiered(1)
+    for n in range(1, 6):
+        occupancy.record(replica, chain([0, n, n]))
+    found = [occupancy.offloaded(chain([0, n, n]))[replica] // STRIDE for n in range(1, 6)]
+    assert found == [1, 1, 3, 3, 3]
+
+
 def test_output_takes_no_room_in_the_tier():
     occupancy, (replica,) = tiered(1)
     occupancy.record(replica, chain([0, 0]), 10 * CAPACITY * STRIDE)
