@@ -1,5 +1,6 @@
 """Real vLLM's streams, cut at every place and ended in every way."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from router.decision.metering import Metering
 from tests.rig import ROOT
 from tests.rig.decisions import Decisions
-from tests.rig.stack import CHAT, chat
+from tests.rig.stack import CHAT, TENANTS, chat, key, open_stream
 
 STREAMS = {
     name: text.encode()
@@ -57,6 +58,24 @@ async def test_the_counts_are_the_engines_wherever_the_stream_is_cut(meter, api)
         assert passed == expected
         assert (record.reported_tokens, record.cached, record.output) == USAGE[api]
         assert record.used()[2] is False and record.status == 200
+
+
+@pytest.mark.virtual_time
+async def test_usage_that_arrives_in_a_read_of_its_own_is_withheld_too(stack):
+    async def trickle(request):
+        response = await open_stream(request)
+        for event in events("chat"):
+            await response.write(event)
+            await asyncio.sleep(0.01)
+        return response
+
+    replica = await stack.replica()
+    router = await stack.router([replica], tenants=TENANTS)
+    replica.fault = trickle
+    reply = await router.post(chat("air", stream=True), headers=key("acme"))
+    *tokens, _, done = events("chat")
+    assert reply.body == b"".join([*tokens, done])
+    assert await router.metric("output_tokens_total") == 8
 
 
 async def test_lines_may_end_in_crlf(meter):

@@ -43,14 +43,19 @@ async def routers(redis, monkeypatch):
 
 
 @pytest.mark.parametrize("limit", [{"requests_per_minute": 100}, {"tokens_per_minute": 20_000}])
-async def test_a_burst_that_reaches_every_router_at_once_is_held_within_a_tenth(routers, limit):
+async def test_a_burst_that_reaches_every_router_at_once_is_held_within_a_tenth(
+    routers, redis, limit
+):
     async def is_used_up():
         nonlocal served
         for rig in rigs:
-            served += await rig.served(120 if not served else 30, max_tokens=190, usage=usage)
+            served += await rig.served(40, max_tokens=190, usage=usage)
         return served >= 99 and len({rig.used() for rig in rigs}) == 1
 
     rigs, served, usage = await routers(3, **limit), 0, Usage(10, 0, 190)
+    redis.freeze()  # so that the burst is over before any router hears of another's part
+    await is_used_up()
+    redis.thaw()
     await until(is_used_up)
     await is_used_up()
     assert 99 <= served <= 110
