@@ -8,14 +8,14 @@ from router.config.base import Section
 from router.routing.splitting import SPLIT_ABOVE_TOKENS
 
 
-def _host_and_port(text: str) -> str:
+def host_and_port(text: str) -> str:
     host, _, port = text.rpartition(":")
     if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
         raise ValueError("write it as host:port")
     return text
 
 
-HostAndPort = Annotated[str, AfterValidator(_host_and_port)]
+HostAndPort = Annotated[str, AfterValidator(host_and_port)]
 
 
 class TransferSettings(Section):

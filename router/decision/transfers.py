@@ -13,9 +13,8 @@ for a part of the lease.
 
 import asyncio
 import json
-import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -79,7 +78,7 @@ class Transfers:
             source = self._server_of(holder)
             patience_s = _PULL_S + 2 * held / lease.replica.prefill_rate
             transfer = Transfer("pull", decision, lease, holder, source, lease.cached, patience_s)
-            params = self._sources.pull_params(source, holder, secrets.token_hex(16))
+            params = self._sources.pull_params(source, holder)
             transfer.params = json.dumps(params).encode()
             lease.receive(held)
         if transfer:
@@ -127,7 +126,12 @@ class Transfers:
         decision, source, receiver = transfer.decision, transfer.source, transfer.decision.server
         why = cause or f"status {status}"
         if transfer.is_stale:
-            self._give_up(transfer, "silent", source, "silence")
+            quiet_s = time.monotonic() - self._sources.pulse.heard_at(receiver)
+            if transfer.prefill and quiet_s > self._sources.silence_s:
+                # On waking it may read the blocks late, and cache them for this very prompt.
+                self._give_up(transfer, "silent", receiver, "silence", self._others(transfer))
+            else:
+                self._give_up(transfer, "silent", source, "silence")
             return
         is_fault = bool(cause) or status >= 500
         self._give_up(transfer, "receiver_failed" if is_fault else "refused", receiver, why)
@@ -163,16 +167,19 @@ class Transfers:
 
     def _split(self, decision: Decision, pulled_tokens: int, now: float) -> Transfer | None:
         lease, decoder, legs = decision.lease, decision.server, decision.parsed.legs
-        above = self._settings.split_above_tokens + pulled_tokens
-        if (
-            not (legs and legs.prefill and self._fleet.has_prefillers)
-            or lease.prompt.tokens <= above
-        ):
+        if not (legs and legs.prefill and self._fleet.has_prefillers):
             return None
-        if decoder.endpoint.role == "prefill":
-            return None  # no decoder is up
-        if decision.on_unknown_name:
-            return None  # nothing says which prefillers serve it
+        # No decoder is up, or nothing says which prefillers serve the model.
+        if decoder.endpoint.role == "prefill" or decision.on_unknown_name:
+            return None
+        awaited = self._awaited.get(lease.replica, ())
+        unarrived = unarrived_tokens(lease, [(t.receiver, t.own_tokens) for t in awaited])
+        own_tokens, above = (
+            lease.cached - unarrived,
+            self._settings.split_above_tokens + pulled_tokens,
+        )
+        if lease.prompt.tokens - own_tokens <= above:
+            return None  # the rule says the same, but only after a look at every prefiller
         constraint = decision.job.constraint._replace(rank=None, holder="", prefills=True)
         server_of, is_salted = self._fleet.server_of, bool(decision.caller.space)
         prefillers = [
@@ -180,9 +187,6 @@ class Transfers:
             for replica in self._fleet.candidates(constraint)
             if self._sources.may_send("split", server_of[replica], decoder, is_salted, now)
         ]
-        awaited = self._awaited.get(lease.replica, ())
-        unarrived = unarrived_tokens(lease, [(t.receiver, t.own_tokens) for t in awaited])
-        own_tokens = lease.cached - unarrived
         prefill = book_prefill(self._placer, lease, prefillers, now, above, unarrived)
         if not prefill:
             return None
@@ -229,20 +233,40 @@ class Transfers:
         else:
             self._give_up(transfer, "refused", source, why)
 
-    def _give_up(self, transfer: Transfer, outcome: Outcome, server: Server, why: str) -> None:
-        """Books the prompt on the receiver again, which now has to compute it."""
+    def _others(self, transfer: Transfer) -> list[Replica]:
+        """The other decoders, or failing those the prefiller, which has the prompt cached."""
+        decision, server_of = transfer.decision, self._fleet.server_of
+        for prefills in (False, True):
+            candidates = self._fleet.candidates(decision.job.constraint._replace(prefills=prefills))
+            if others := [r for r in candidates if server_of[r] is not decision.server]:
+                return others
+        return []
+
+    def _give_up(
+        self,
+        transfer: Transfer,
+        outcome: Outcome,
+        culprit: Server,
+        why: str,
+        instead: Sequence[Replica] = (),
+    ) -> None:
+        """Books the prompt again, to be computed by the receiver or by one of those `instead`."""
         decision, now = transfer.decision, time.monotonic()
         lease, job, record = decision.lease, decision.job, decision.request.record
         self.close(transfer)
         self._metrics.transfers[transfer.kind, outcome] += 1
-        record.failed_attempts += (
-            (server.name, f"{transfer.kind}: {why}", now - record.started_at),
-        )
+        failure = culprit.name, f"{transfer.kind}: {why}", now - record.started_at
+        record.failed_attempts += (failure,)
         record.prefill_s, decision.may_transfer = None, False
         lease.close(arrived=False)
-        choice, held = Choice(lease.replica, lease.reason), transfer.own_tokens
+        if instead:
+            choice, held = self._placer.choose(job.prompt, instead)
+            server = self._fleet.server_of[choice.replica]
+        else:
+            choice, held = Choice(lease.replica, lease.reason), transfer.own_tokens
+            server = decision.tried.pop()
         again = self._placer.book(job.prompt, choice, held, now, job.indexed, job.shows_first_token)
-        decision.take(again, decision.tried.pop())
+        decision.take(again, server)
 
     def _watch(self, transfer: Transfer, now: float) -> None:
         pulse, receiver = self._sources.pulse, transfer.decision.server

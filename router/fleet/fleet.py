@@ -60,7 +60,11 @@ class Fleet:
         # Both hold until a list of models changes.
         self._selections: dict[Hashable, _Selection] = {}
         self._selection_of: dict[Constraint, _Selection] = {}
-        if settings.kv_transfer.pulls:
+        if (
+            settings.kv_transfer.pulls
+            or settings.prefill_dns
+            or settings.kubernetes.prefill_services
+        ):
             self._begin_transfers()
 
     @property

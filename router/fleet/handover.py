@@ -1,4 +1,6 @@
-"""What NixlConnector's prefill leg is told, and what it hands over to the decode leg."""
+"""The `kv_transfer_params` of a prefill leg, of the decode leg that it hands over to, and of a pull."""
+
+import secrets
 
 import msgspec
 
@@ -31,3 +33,10 @@ def handover_in(reply: bytes) -> bytes | None:
         return None
     is_usable = handover.do_remote_prefill and handover.remote_block_ids
     return bytes(params) if is_usable and handover.transfer_mode == "pull" else None
+
+
+def pull_params(address: str, engine: int = 0) -> dict[str, object]:
+    """`address` is the `host:port` of a peer tier. vLLM adds each engine's number to the port."""
+    host, _, port = address.rpartition(":")
+    source = {"remote_host": host, "remote_port": int(port) + engine}
+    return {"remote_kv_source": {"kv_request_id": secrets.token_hex(16), **source}}

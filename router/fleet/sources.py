@@ -6,6 +6,7 @@ from typing import Literal
 from weakref import WeakKeyDictionary
 
 from router.config.transfers import TransferSettings
+from router.fleet.handover import pull_params
 from router.fleet.pulse import Pulse
 from router.fleet.server import Server
 from router.routing.outliers import EjectionRules, Outlier
@@ -65,14 +66,10 @@ class Sources:
     def has_rendering(self, server: Server) -> bool:
         return self._of(server).rendering is not None
 
-    def pull_params(self, server: Server, replica: Replica, pull_id: str) -> dict[str, object]:
-        """vLLM adds the engine's number to its port."""
+    def pull_params(self, server: Server, replica: Replica) -> dict[str, object]:
         address = server.endpoint.pull_address or f"{server.url.host}:{self._pull_port}"
-        host, _, port = address.rpartition(":")
         numbers = sorted(server.page.engines) or [0]
-        port_of_rank = int(port) + numbers[min(replica.rank or 0, len(numbers) - 1)]
-        source = {"kv_request_id": pull_id, "remote_host": host, "remote_port": port_of_rank}
-        return {"remote_kv_source": source}
+        return pull_params(address, numbers[min(replica.rank or 0, len(numbers) - 1)])
 
     def problem(self, server: Server, now: float) -> str:
         """Why the server is not used as a source, if a person should look into it."""

@@ -184,7 +184,7 @@ class TransferCanary:
     async def _pull(
         self, source: Server, receiving: SaltCheck, planted: Planted, salt: str
     ) -> int | None:
-        params = self._sources.pull_params(source, source.replicas[0], secrets.token_hex(16))
+        params = self._sources.pull_params(source, source.replicas[0])
         return await _cached(receiving, planted, salt, kv_transfer_params=params)
 
     async def _split(

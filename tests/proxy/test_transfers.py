@@ -243,9 +243,11 @@ async def test_a_decode_leg_is_cut_before_its_lease_can_end(cluster, pair, froze
         prefiller.after_prefill = lambda: (freeze(), decoder.thawed.clear())
     else:
         prefiller.after_prefill = freeze
-    await timed(router.post(long(1, stream=stream)))
+    reply = await router.post(long(1, stream=stream))
+    (other,) = set(pair) - {victim}
+    assert (reply.status, reply.replica, other.params[-1]) == (200, other.name, None)
     assert outcomes(router) == {"split silent": 1}
-    assert decoder.params[-1] is None
+    await router.settled()
 
 
 async def test_a_long_answer_outlives_its_prefiller(cluster):
