@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
+from yarl import URL
 
 from router.cli.options import one_of, url_of
 from router.config.base import ConfigError
+from router.config.transfers import TransferSettings, host_and_port
 from router.fleet.probes import PROBES, STORE_PROBE_WORDS
 
 if TYPE_CHECKING:
@@ -27,6 +29,17 @@ def audit(
     ] = None,
     by_salt: Annotated[bool, Option(help="Callers differ by their own salts, not keys.")] = False,
     replica: Annotated[list[str] | None, Option(help="Also check this replica. Repeat it.")] = None,
+    prefiller: Annotated[
+        list[str] | None, Option(help="Also check splits from this one to --replica. Repeat it.")
+    ] = None,
+    holder: Annotated[
+        list[str] | None,
+        Option(metavar="URL[=HOST:PORT]", help="Also check pulls from it to --replica. Repeat it."),
+    ] = None,
+    evict_tokens: Annotated[
+        int,
+        Option(min=0, help="A replica's GPU cache, to push out so that lower tiers are tested."),
+    ] = 0,
     replica_key: Annotated[
         str | None, Option(envvar="WARMROUTE_UPSTREAM_API_KEY", help="The replicas' key.")
     ] = None,
@@ -52,12 +65,20 @@ def audit(
         raise ConfigError("Give another tenant's key with --key-b, or use --by-salt.")
     routes = [one_of("--route", path, list(PROBES)) for path in route or PROBES]
     front, replicas = url_of(url), [url_of(text) for text in replica or ()]
+    sources = [lab.Source(url_of(text)) for text in prefiller or ()]
+    sources += [lab.Source(*_holder(text)) for text in holder or ()]
+    pairs = [(next((r for r in replicas if r != s.url), ""), s) for s in sources]
+    if not all(receiver for receiver, _ in pairs):
+        raise ConfigError(
+            "--prefiller and --holder need another replica to send to; add --replica."
+        )
 
     parties = lab.Party(key_a), lab.Party(key_a2 or key_a), lab.Party(key_b)
 
     def targets(name: str) -> "list[tuple[lab.Target, int]]":
         target = lab.by_salt(front, name, key_a) if by_salt else lab.Target(front, name, *parties)
         direct = [(lab.by_salt(replica_url, name, replica_key), 1) for replica_url in replicas]
+        direct += [(lab.by_salt(to, name, replica_key, source), 1) for to, source in pairs]
         return [(target, max(fleet_size, len(replicas))), *direct]
 
     async def examine() -> "tuple[list[Finding], list[str]]":
@@ -68,7 +89,17 @@ def audit(
                 for target, size in (pair for name in names for pair in targets(name)):
                     version = await lab.version_of(http, target.url)
                     for path in routes:
-                        options = (trials, words, size, not timing_only, advance, version)
+                        if target.source and path not in lab.TRANSFER_ROUTES:
+                            continue
+                        options = (
+                            trials,
+                            words,
+                            size,
+                            not timing_only,
+                            advance,
+                            version,
+                            evict_tokens,
+                        )
                         findings.append(await lab.RouteAudit(http, target, path, *options).run())
             return findings, skipped
 
@@ -91,19 +122,29 @@ def audit(
     raise typer.Exit(lab.EXIT_CODES[verdict])
 
 
+def _holder(text: str) -> tuple[str, str]:
+    """Its URL, and the address of its peer tier."""
+    url, _, address = text.partition("=")
+    url = url_of(url)
+    try:
+        return url, host_and_port(address or f"{URL(url).host}:{TransferSettings().pull_port}")
+    except ValueError as error:
+        raise ConfigError(f"--holder: after the `=`, {error}.") from None
+
+
 def _print(findings: "list[Finding]") -> None:
     from router.lab.display import print_table
 
     headings = ["Route", "Verdict", "By", "Control", "Leaks", "Own hits", "Timing p", "Rate under"]
-    for url, model in dict.fromkeys((finding.url, finding.model) for finding in findings):
-        here = [finding for finding in findings if (finding.url, finding.model) == (url, model)]
+    for url, via, model in dict.fromkeys((f.url, f.via, f.model) for f in findings):
+        here = [f for f in findings if (f.url, f.via, f.model) == (url, via, model)]
         rows = [
             [f.route, f.verdict, f.evidence, f.control_hits]
             + ([f"{f.leaks}/{f.trials}", f.own_hits] if f.trials else [])
             + ([f"{f.timing_p:.2g}", f"{f.leak_rate_bound:.1%}"] if f.trials else [])
             for f in here
         ]
-        print_table(headings, rows, f"{model} at {url}")
+        print_table(headings, rows, f"{model} at {url}" + f", from {via}" * bool(via))
         for finding in here:
             if finding.verdict in ("LEAK", "INCONCLUSIVE"):
                 print(f"{finding.route}: {finding.reason}")

@@ -3,8 +3,9 @@ import json
 
 import pytest
 
-from router.lab.tools.audit import Finding, Party, RouteAudit, Target, by_salt, overall
+from router.lab.tools.audit import Finding, Party, RouteAudit, Source, Target, by_salt, overall
 from tests.release.surface import command
+from tests.rig.connectors import Cluster
 from tests.rig.leaky import Engine
 from tests.rig.stack import CHAT, TENANTS
 
@@ -87,3 +88,53 @@ async def test_audit_tests_every_model_or_names_it_as_skipped(stack, tokenizer):
     verdicts = {(found["model"], found["route"]): found["verdict"] for found in report["routes"]}
     assert (verdicts["simulated", CHAT], verdicts["embedder", EMBED]) == ("ISOLATED", "LEAK")
     assert report["skipped"] == ["tuned"]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("leaks", [False, True])
+async def test_audit_finds_a_leak_that_only_a_pull_shows(stack, tokenizer, encoder, leaks):
+    cluster = Cluster(stack, tokenizer, encoder)
+    holder, receiver = await cluster.replica(), await cluster.replica()
+    holder.transfers_ignore_salt = leaks
+    target = by_salt(receiver.url, "simulated", None, Source(holder.url, holder.name))
+    finding = await RouteAudit(stack.http, target, CHAT, trials=12, words=64).run()
+    assert finding.verdict == ("LEAK" if leaks else "ISOLATED")
+
+
+@pytest.mark.virtual_time
+async def test_audit_finds_a_leak_in_a_prefiller_or_says_that_it_is_none(stack, tokenizer, encoder):
+    cluster = Cluster(stack, tokenizer, encoder)
+    prefiller, decoder = await cluster.replica(), await cluster.replica()
+    target = by_salt(decoder.url, "simulated", None, Source(prefiller.url))
+    audit = RouteAudit(stack.http, target, CHAT, trials=12, words=64)
+    assert (await audit.run()).verdict == "ISOLATED"
+    prefiller.transfers_ignore_salt = True
+    assert (await audit.run()).verdict == "LEAK"
+    prefiller.has_connector = False
+    assert "needs NixlConnector" in (await audit.run()).reason
+
+
+@pytest.mark.virtual_time
+async def test_audit_can_push_its_secrets_out_of_the_gpu_cache(stack):
+    """With no tier under the GPU, nothing is then left to hit."""
+    for offload_tokens, verdict in ((0, "INCONCLUSIVE"), (50_000, "ISOLATED")):
+        replica = await stack.replica(cache_tokens=2048, offload_tokens=offload_tokens)
+        target = by_salt(replica.url, "simulated", None)
+        audit = RouteAudit(stack.http, target, CHAT, 12, 64, fleet_size=1, evict_tokens=2048)
+        assert (await audit.run()).verdict == verdict
+
+
+async def test_the_command_checks_each_source_against_a_replica(
+    stack, tokenizer, encoder, warmroute
+):
+    cluster = Cluster(stack, tokenizer, encoder)
+    source, replica = await cluster.replica(), await cluster.replica()
+    source.transfers_ignore_salt = True
+    options = ("audit", replica.url, "--by-salt", "--route", CHAT, "--trials", 12, "--words", 64)
+    options += ("--holder", f"{source.url}={source.name}")
+    assert "--replica" in (await asyncio.to_thread(warmroute, *options, expect=2)).stderr
+    result = await asyncio.to_thread(
+        warmroute, *options, "--replica", replica.url, "--json", expect=1
+    )
+    found = {route["via"]: route["verdict"] for route in json.loads(result.stdout)["routes"]}
+    assert found == {"": "ISOLATED", f"holder {source.url}": "LEAK"}

@@ -104,7 +104,7 @@ class Connected(Replica):
             if self.fails_to_load:
                 return await self._fail(http, body)
             self.cluster.wrong_answers += leased != prompt
-            if source.transfers_ignore_salt:
+            if source.transfers_ignore_salt and source.holds(prompt, times=2):
                 await self._load(http)
         elif pull := params.get("remote_kv_source"):
             source = self.cluster.holders.get(pull["remote_port"])
@@ -122,9 +122,9 @@ class Connected(Replica):
                 self.after_prefill()
         return response
 
-    def holds(self, prompt):
+    def holds(self, prompt, times=1):
         size = -1 if self.transfers_ignore_salt else None
-        return any(known[:size] == prompt[:size] for known in self._computed)
+        return sum(known[:size] == prompt[:size] for known in self._computed) >= times
 
     def _lease(self, prompt):
         self.cluster.leases[name := secrets.token_hex(4)] = prompt

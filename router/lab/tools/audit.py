@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 import aiohttp
 
 from router.api.usage import read_usage
+from router.fleet.handover import NO_HANDOVER, PREFILL_PARAMS, handover_in, pull_params
 from router.fleet.probes import PROBES, STORE_PROBE_WORDS
 from router.fleet.salt_versions import EXAMPLES, Version, gap_for_route
 from router.lab.bench import client
@@ -34,11 +35,23 @@ _REPEATS = (1, 4, 16)  # how often the first caller sends, to warm every replica
 _RELIABLE = 0.8
 _FEWEST_WORDS = 64
 
+TRANSFER_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
+
 
 @dataclass(frozen=True)
 class Party:
     key: str | None = field(default=None, repr=False)
     fields: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+class Source(NamedTuple):
+    """A replica that the target is made to take its KV from."""
+
+    url: str
+    pull_address: str = ""  # a holder's; a prefiller has none
+
+    def __str__(self) -> str:
+        return f"{'holder' if self.pull_address else 'prefiller'} {self.url}"
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,7 @@ class Target:
     first: Party
     colleague: Party  # shares the first's cache space
     outsider: Party
+    source: Source | None = None
 
 
 @dataclass
@@ -65,6 +79,7 @@ class Finding:
     leak_rate_bound: float | None = None
     model: str = ""
     words: int = 0  # in each probe; fewer than were asked for if the model's context is short
+    via: str = ""  # the replica that the KV came from, if it was not the one that was asked
 
 
 class _Answer(NamedTuple):
@@ -73,14 +88,15 @@ class _Answer(NamedTuple):
 
 
 class _Refused(Exception):
-    def __init__(self, status: int) -> None:
+    def __init__(self, status: int, cause: str = "") -> None:
         self.status = status
+        self.cause = cause or f"a probe got {f'status {status}' if status else 'no answer'}"
 
 
-def by_salt(url: str, model: str, key: str | None) -> Target:
+def by_salt(url: str, model: str, key: str | None, source: Source | None = None) -> Target:
     """Callers whom only their own salts keep apart, as on a bare replica."""
     first, outsider = (Party(key, {"cache_salt": secrets.token_hex(16)}) for _ in range(2))
-    return Target(url, model, first, first, outsider)
+    return Target(url, model, first, first, outsider, source)
 
 
 async def models_at(
@@ -112,8 +128,8 @@ def overall(findings: list[Finding]) -> Verdict:
     verdicts = {finding.verdict for finding in findings}
     if "LEAK" in verdicts:
         return "LEAK"
-    tested = {finding.url for finding in findings if finding.verdict == "ISOLATED"}
-    is_whole = "INCONCLUSIVE" not in verdicts and tested == {finding.url for finding in findings}
+    tested = {(finding.url, finding.via) for finding in findings if finding.verdict == "ISOLATED"}
+    is_whole = "INCONCLUSIVE" not in verdicts and tested == {(f.url, f.via) for f in findings}
     return "ISOLATED" if is_whole and tested else "INCONCLUSIVE"
 
 
@@ -128,10 +144,11 @@ class RouteAudit:
     use_counter: bool = True
     on_request: Callable[[], object] = lambda: None
     version: Version | None = None  # of the vLLM that answers at the URL
+    evict_tokens: int = 0  # of other prompts, sent between the secrets and the guesses at them
 
     async def run(self) -> Finding:
         finding = Finding(self.target.url, self.route, "INCONCLUSIVE", "")
-        finding.model = self.target.model
+        finding.model, finding.via = self.target.model, str(self.target.source or "")
         try:
             await self._fit_context()
         except _Refused as refusal:
@@ -145,8 +162,7 @@ class RouteAudit:
             if finding.verdict == "ISOLATED" and (gap := await self._known_gap()):
                 finding.verdict, finding.reason = "INCONCLUSIVE", f"{gap}, which probes cannot test"
         except _Refused as refusal:
-            cause = f"status {refusal.status}" if refusal.status else "no answer"
-            finding.reason = f"a probe got {cause}"
+            finding.reason = refusal.cause
         return finding
 
     async def _fit_context(self) -> None:
@@ -178,7 +194,7 @@ class RouteAudit:
         # Step 1: two callers in one space must hit.
         for repeats in dict.fromkeys(max(n, self.fleet_size) for n in _REPEATS):
             first, colleague = self.target.first, self.target.colleague
-            control = [await self._trial(first, colleague, repeats) for _ in range(_CONTROL_TRIALS)]
+            control = await self._trials([(first, colleague)] * _CONTROL_TRIALS, repeats)
             is_hit = _hit_detector(control, finding)
             hits = sum(is_hit(probe) for probe, _, _ in control) if is_hit else 0
             finding.control_hits = f"{hits}/{len(control)}"
@@ -188,14 +204,10 @@ class RouteAudit:
             finding.reason = "callers in one cache space got no hit, so a leak could not show"
             return
         # A KV store may save too slowly for the trials to see, so one secret is guessed after them.
-        early = self._fresh_text()
-        for _ in range(repeats):
-            await self._ask(first, early)
+        early = await self._plant(first, repeats)
         # Steps 2 and 3: the outsider must miss, whatever salt it sends, and the first still hit.
-        trials = [
-            await self._trial(*self._parties(n), repeats, then_repeat=True)
-            for n in range(self.trials)
-        ]
+        parties = [self._parties(trial) for trial in range(self.trials)]
+        trials = await self._trials(parties, repeats, then_repeat=True)
         own = sum(is_hit(again) for _, _, again in trials if again)
         finding.trials, finding.own_hits = len(trials), f"{own}/{len(trials)}"
         finding.leaks = sum(is_hit(probe) for probe, _, _ in trials)
@@ -224,13 +236,29 @@ class RouteAudit:
             return Party(first.key, known), Party(outsider.key, known)
         return first, outsider
 
-    async def _trial(
-        self, sender: Party, guesser: Party, repeats: int, then_repeat: bool = False
-    ) -> tuple[_Answer, _Answer, _Answer | None]:
-        """The guesser's right guess and wrong guess, sent in random order, and the sender again."""
+    async def _trials(
+        self, parties: list[tuple[Party, Party]], repeats: int, then_repeat: bool = False
+    ) -> list[tuple[_Answer, _Answer, _Answer | None]]:
+        """Eviction is costly, so with it all the secrets are planted first."""
+        trials = []
+        for batch in [parties] if self.evict_tokens else [[pair] for pair in parties]:
+            planted = [await self._plant(sender, repeats) for sender, _ in batch]
+            for _ in range(-(-self.evict_tokens * self.fleet_size // self.words)):
+                await self._ask(self.target.first, self._fresh_text(), plants=True)
+            for pair, secret in zip(batch, planted, strict=True):
+                trials.append(await self._guess(*pair, secret, then_repeat))
+        return trials
+
+    async def _plant(self, sender: Party, repeats: int) -> str:
         secret = self._fresh_text()
         for _ in range(repeats):
-            await self._ask(sender, secret)
+            await self._ask(sender, secret, plants=True)
+        return secret
+
+    async def _guess(
+        self, sender: Party, guesser: Party, secret: str, then_repeat: bool
+    ) -> tuple[_Answer, _Answer, _Answer | None]:
+        """The guesser's right guess and wrong guess, sent in random order, and the sender again."""
         texts = [secret, self._fresh_text()]
         answers = {text: await self._ask(guesser, text) for text in random.sample(texts, 2)}
         again = await self._ask(sender, secret) if then_repeat else None
@@ -239,32 +267,54 @@ class RouteAudit:
     def _fresh_text(self) -> str:
         return text_of(secrets.token_hex(8), self.words)
 
-    async def _ask(self, party: Party, text: str) -> _Answer:
+    async def _ask(self, party: Party, text: str, plants: bool = False) -> _Answer:
         body = {"model": self.target.model, **PROBES[self.route](text), **party.fields}
-        headers = {"anthropic-version": "2023-06-01"}
-        if party.key:
-            headers |= {"Authorization": f"Bearer {party.key}", "x-api-key": party.key}
-        status = 0
         for pause in (0, 1, 2):
             await asyncio.sleep(pause)
             began = time.perf_counter()
             try:
-                url = self.target.url + self.route
-                async with self.http.post(url, json=body, headers=headers) as reply:
-                    status, content = reply.status, await reply.read()
-            except (aiohttp.ClientError, TimeoutError):
-                continue
-            seconds = time.perf_counter() - began
-            self.on_request()
-            if status == 200:
-                usage = read_usage(content) if self.use_counter else None
-                if usage is None or usage.cached is None:
-                    return _Answer(seconds, None)
-                # A template's own opening may be cached for everyone, so a hit must pass it.
-                return _Answer(seconds, usage.cached > usage.prompt - self.words * 3 // 4)
-            if status not in (429, 503):
-                break
-        raise _Refused(status)
+                content = await self._by_its_path(party, body, plants)
+            except _Refused as refusal:
+                if refusal.status in (0, 429, 503) and pause < 2:
+                    continue
+                raise
+            break
+        seconds = time.perf_counter() - began
+        usage = read_usage(content) if self.use_counter else None
+        if usage is None or usage.cached is None:
+            return _Answer(seconds, None)
+        # A template's own opening may be cached for everyone, so a hit must pass it.
+        return _Answer(seconds, usage.cached > usage.prompt - self.words * 3 // 4)
+
+    async def _by_its_path(self, party: Party, body: dict[str, Any], plants: bool) -> bytes:
+        """A secret is planted on a holder itself, and through a prefiller as any request goes."""
+        url, source = self.target.url, self.target.source
+        if source is None:
+            return await self._post(url, party, body)
+        if source.pull_address:
+            if plants:
+                return await self._post(source.url, party, body)
+            params = pull_params(source.pull_address)
+        else:
+            asked = body | {"kv_transfer_params": json.loads(PREFILL_PARAMS)}
+            if not (handover := handover_in(await self._post(source.url, party, asked))):
+                raise _Refused(200, f"the prefiller was asked, but {NO_HANDOVER}")
+            params = json.loads(handover)
+        return await self._post(url, party, body | {"kv_transfer_params": params})
+
+    async def _post(self, url: str, party: Party, body: dict[str, Any]) -> bytes:
+        headers = {"anthropic-version": "2023-06-01"}
+        if party.key:
+            headers |= {"Authorization": f"Bearer {party.key}", "x-api-key": party.key}
+        try:
+            async with self.http.post(url + self.route, json=body, headers=headers) as reply:
+                content = await reply.read()
+        except (aiohttp.ClientError, TimeoutError):
+            raise _Refused(0) from None
+        self.on_request()
+        if reply.status != 200:
+            raise _Refused(reply.status)
+        return content
 
 
 def _hit_detector(
