@@ -147,6 +147,32 @@ async def test_savings_outlast_a_restart_and_say_when_the_speed_is_assumed(stack
 
 
 @virtual_time
+async def test_short_prefills_do_not_inflate_the_gpu_time_saved(stack):
+    """Each takes 20 ms for its step and 21 ms for its tokens."""
+    replica = await stack.replica(step_s=0.02, prefill_tokens_per_s=10_000, kv_read_s_per_token=0)
+    router = await started(stack, [replica])
+    for n in (*range(22), 1):
+        await router.post(chat(n, max_tokens=3))
+    await asyncio.sleep(2)
+    assert (await status(router))["savings"][0]["tokens_per_s"] == pytest.approx(10_000, rel=0.05)
+
+
+@virtual_time
+async def test_a_metrics_page_without_the_counters_is_not_taken_for_no_hits(stack):
+    async def bare(request):
+        return web.Response(text="vllm:generation_tokens_total 1")
+
+    replica = await stack.replica()
+    replica.metrics_fault = bare
+    router = await started(stack, [replica])
+    for _ in range(2):
+        await router.post(chat(1))
+    shown = await status(router)
+    assert (shown["unscraped"], rows(shown)[replica.name]["share"]) == (1, 1)
+    assert shown["now"]["reported_reuse"] == pytest.approx(192 / 416, abs=1e-3)
+
+
+@virtual_time
 async def test_hits_in_the_cpu_tier_are_reuse(stack):
     replica = await stack.replica(cache_tokens=512, offload_tokens=8192)
     router = await started(stack, [replica])

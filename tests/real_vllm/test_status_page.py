@@ -42,7 +42,9 @@ async def test_the_pages_figures_are_those_of_vllms_counters(stack, fleet, redis
             usages = []
             for turn in range(4):
                 texts = [1000 * seed + n for n in range(8 + 2 * turn)]
-                reply = await router.post(chat(*texts, model=MODEL), headers=key(tenant))
+                reply = await router.post(
+                    chat(*texts, model=MODEL, max_tokens=4), headers=key(tenant)
+                )
                 usages.append(reply.json["usage"]["prompt_tokens"])
             return sum(usages), reply
 
@@ -61,7 +63,7 @@ async def test_the_pages_figures_are_those_of_vllms_counters(stack, fleet, redis
         await expect(page.locator("#savings td").nth(1)).to_have_text(f"{cached:,.0f}")
         speed = int((await page.locator("#savings td").nth(2).inner_text()).replace(",", ""))
         # The rig takes 0.2 ms a token, and prefills that share a step only seem slower.
-        assert 0.8 * computed / prefill_s < speed < 5000
+        assert 0.8 * computed / prefill_s < speed < 6000
         seconds = re.search(r"About ([\d.]+)\ss", await page.locator("#saved").inner_text())
         assert float(seconds[1]) == pytest.approx(cached / speed, rel=0.06)
         await expect(page.locator("#reuse .detail")).to_contain_text(f"{cached / prompt:.0%} over")

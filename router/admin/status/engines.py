@@ -1,10 +1,11 @@
 """What the replicas' own counters have gained lately. They count every sender, so it is the fleet's."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from router.admin.status.speeds import PrefillSpeed
 from router.admin.status.trailing import HISTORY_S, MINUTE_S, NOW_S, Trailing, Windows, share
 from router.fleet.fleet import Fleet
 from router.fleet.metrics_page import SOURCES, EnginePage, MetricsPage, has_restarted
@@ -13,6 +14,15 @@ from router.fleet.server import Server
 from router.routing.replica import DEFAULT_PREFILL_TOKENS_PER_S
 
 _HANDED_OVER = ("peer", "other")  # where a decoder counts what a prefiller has computed for it
+_COUNTERS = {
+    "requests": "request_success_total",
+    "queue_us": "request_queue_time_seconds_sum",
+    "prefill_us": "request_prefill_time_seconds_sum",
+    "prefills": "request_prefill_time_seconds_count",
+    "prefill_tokens": "request_prefill_kv_computed_tokens_sum",
+    "gaps": "inter_token_latency_seconds_count",
+    "gaps_us": "inter_token_latency_seconds_sum",
+}
 _UNSEEN, _PROBED = (MetricsPage(), -math.inf), (MetricsPage(), -math.inf)
 
 
@@ -28,7 +38,7 @@ class Engines:
         self.cached_tokens = Trailing[str](NOW_S, now)
         # By model, since this router started.
         self.answered_tokens, self.computed_tokens = Counter[str](), Counter[str]()
-        self._speeds: dict[str, float] = {}  # by model; they outlast its replicas
+        self._speeds: defaultdict[str, PrefillSpeed] = defaultdict(PrefillSpeed)
 
     def sample(self, now: float) -> None:
         counts, saved, requests, prompts, hits = (Counter[str]() for _ in range(5))
@@ -37,6 +47,7 @@ class Engines:
         for server, name, gains in self._gains(now):
             counts.update(gains)
             model = server.models.base
+            self._speeds[model].add(gains)
             self.answered_tokens[model] += gains["answered"]
             self.computed_tokens[model] += gains["computed"]
             saved[model] += gains["answered"] - gains["computed"]
@@ -63,18 +74,20 @@ class Engines:
             "cached_tokens_per_s": round(cached / max(1, trailing.span_s)),
             "cached_by_source": +Counter({"gpu": cached - sources.total(), **sources}),
             "token_reuse": share(cached, prompt),
-            "engine_wait_ms": share(counts["wait_us"] / 1000, counts["requests"]),
+            "engine_wait_ms": share(
+                (counts["queue_us"] + counts["prefill_us"]) / 1000, counts["prefills"]
+            ),
         }
 
     def speeds(self) -> dict[str, float]:
         """The fastest prefill, in tokens a second, that a replica of each model has shown."""
-        speeds: dict[str, float] = {}
+        speeds = {model: speed.tokens_per_s() for model, speed in self._speeds.items()}
+        # The replicas' own speeds also cover the time before this router started.
         for replica, server in self._fleet.server_of.items():
             if replica.prefill_rate != DEFAULT_PREFILL_TOKENS_PER_S:
                 model = server.models.base
                 speeds[model] = max(replica.prefill_rate, speeds.get(model, 0))
-        self._speeds |= speeds
-        return self._speeds
+        return {model: speed for model, speed in speeds.items() if speed}
 
     def savings(self) -> list[dict[str, Any]]:
         """For each model, the time that its fastest replica would have needed for the hits."""
@@ -115,11 +128,17 @@ class Engines:
                         yield server, replica.name, gains
 
 
-def _read(server: Server, engine: EnginePage) -> Counter[str]:
-    values, counts = (
-        engine.values,
-        count_tokens(engine, is_prefiller=server.endpoint.role == "prefill"),
+def has_counters(server: Server) -> bool:
+    """Whether its requests and its hits can be counted now."""
+    return server.is_scraped and all(
+        "request_success_total" in engine.values
+        and (engine.caching is False or "prefix_cache_queries_total" in engine.values)
+        for engine in server.page.engines.values()
     )
-    wait_s = values["request_queue_time_seconds_sum"] + values["request_prefill_time_seconds_sum"]
-    counts["requests"], counts["wait_us"] = int(values["request_success_total"]), int(1e6 * wait_s)
+
+
+def _read(server: Server, engine: EnginePage) -> Counter[str]:
+    counts = count_tokens(engine, is_prefiller=server.endpoint.role == "prefill")
+    for name, series in _COUNTERS.items():
+        counts[name] = int(engine.values[series] * (1e6 if name.endswith("_us") else 1))
     return counts

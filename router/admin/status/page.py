@@ -17,7 +17,7 @@ from router.admin.status import tenants
 from router.admin.status.advice import problems
 from router.admin.status.archive import Archive, matches
 from router.admin.status.conditions import Condition, conditions_of
-from router.admin.status.engines import Engines
+from router.admin.status.engines import Engines, has_counters
 from router.admin.status.parts import Parts
 from router.admin.status.replicas import Group, by_model_and_role
 from router.admin.status.stories import story_of
@@ -155,7 +155,9 @@ class StatusPage:
             "split_above_tokens": parts.settings.kv_transfer.split_above_tokens,
             "has_tenants": tenancy.are_configured,
             "tenant_count": len(tenancy.directory.tenants) if tenancy.directory else 0,
-            "unscraped": sum(s.is_live and not s.is_scraped for s in parts.fleet.servers.values()),
+            "unscraped": sum(
+                s.is_live and not has_counters(s) for s in parts.fleet.servers.values()
+            ),
             **levels,
             "conversations": holding.running() if holding else None,
             "cache_pressure": round(holding.pressure(), 2) if holding else None,

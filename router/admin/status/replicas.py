@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from router.admin.status.conditions import Condition
-from router.admin.status.engines import Engines
+from router.admin.status.engines import Engines, has_counters
 from router.admin.status.traffic import Traffic
 from router.admin.status.trailing import share
 from router.fleet.fleet import Fleet
@@ -27,7 +27,7 @@ class Group:
         self._servers, self._engines, self._occupancy = servers, engines, fleet.placer.occupancy
         self._failed_attempts = traffic.failed_attempts.totals
         # Shares of the fleet's requests add up only if every working replica gives its count.
-        self._is_fleets = all(server.is_scraped for server in servers if server.is_live)
+        self._is_fleets = all(has_counters(server) for server in servers if server.is_live)
         counted = (engines.requests if self._is_fleets else traffic.by_replica).totals
         self._requests = {r.name: counted[r.name] for server in servers for r in server.replicas}
         self._longest = max(server.models.context_tokens for server in servers)

@@ -27,6 +27,7 @@ function groupCard(group, rows, expanded, splitAbove) {
   const busiest = Math.max(...group.replicas.map((replica) => replica.share ?? 0)) || 1;
   const scope = group.requests_of === "fleet" ? "fleet" : "this router";
   const facts = [plural(group.replicas.length, "replica"), group.adapters > 0 && plural(group.adapters, "adapter")];
+  if (group.replicas.length > ROWS_SHOWN) facts.push("a square each, stronger where it takes more requests");
   if (group.role === "prefill") facts.push(`for prompts with over ${count(splitAbove)} uncached tokens`);
   const columns = [
     ["Replica", "name", (r) => [h("b", r.name), r.notes.map((note) => h("p", note)), r.failed_attempts > 0 && h("p", `${plural(r.failed_attempts, "attempt")} failed here in the last minute.`)]],
@@ -59,7 +60,7 @@ function tier({ name, held, tokens, is_assumed }) {
   return h("div.meter", h("span", wholePercent(Math.min(1, held / tokens))), bar(held / tokens, "plain"), h("small", `${name}, ${size}`));
 }
 
-/** A square for each replica of a large group, darker where it takes more requests. */
+/** A square for each replica of a large group. */
 function map(replicas, busiest) {
   const square = (replica) => {
     const tone = replica.level === "good" ? `load${Math.ceil((4 * replica.share) / busiest)}` : replica.level;

@@ -122,9 +122,9 @@ function reuse(status) {
   const { cached_by_source: sources, prompt_tokens: tokens } = status.now;
   const parts = Object.entries(sources).map(([source, hits]) => `${SOURCES[source]} ${percent(hits / tokens)}`);
   const notes = [
-    status.lately[name] == null ? "No prompts yet" : `${percent(status.lately[name])} over ${lately(status)}`,
+    status.lately[name] == null ? (status.unscraped ? "Not reported" : "No prompts yet") : `${percent(status.lately[name])} over ${lately(status)}`,
     Object.keys(sources).some((source) => source !== "gpu") && `now ${parts.join(", ")}`,
-    status.unscraped > 0 && `${count(status.unscraped)} without metrics`,
+    status.unscraped > 0 && `${count(status.unscraped)} without counters`,
   ];
   return {
     id: "reuse", title: "Token reuse", scope: name === "token_reuse" ? FLEET : ROUTER, window: now(status), explained: true,
@@ -140,7 +140,7 @@ function savings(status) {
   return {
     id: "saved", title: "Saved by the cache", scope: FLEET, window: `last ${lately(status)}`, explained: true,
     value: isUnknown ? NONE : short(status.lately.cached_tokens), unit: "tokens",
-    note: isUnknown ? "The replicas' metrics cannot be read" : seconds ? ["About ", h("b", duration(seconds)), ` of GPU time${assumed}`] : "No hits yet",
+    note: isUnknown ? "The replicas' counters cannot be read" : seconds ? ["About ", h("b", duration(seconds)), ` of GPU time${assumed}`] : "No hits yet",
     tone: "warm", series: ["cached_tokens_per_s"], format: (rate) => `${short(rate)}/s`, top: 1,
   };
 }

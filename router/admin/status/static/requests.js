@@ -34,7 +34,7 @@ export function drawRequests({ requests, reach_s, askedAt }, isSearch, isFound) 
     "requests",
     requests.length > 0 && h("div.request-row.headings", { "data-key": "headings", "aria-hidden": true }, HEADINGS.map((name) => h("span", name))),
     requests.map((request) => row(request, askedAt, isFound && requests.length === 1)),
-    h("p.empty", { "data-key": "reach" }, requests.length ? `The newest first. A search covers ${reach}.` : nothing),
+    h("p.empty", { "data-key": "reach" }, requests.length ? `The newest first; the list waits while you point at it or have a row open. A search covers ${reach}.` : nothing),
   );
 }
 
