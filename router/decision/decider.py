@@ -51,14 +51,10 @@ class Decider:
             began = time.monotonic()
             # Parsing resolves the model, seals and fingerprints.
             decision.parsed = await self._parse(decision) if has_body else _no_body(request)
-            try:
+            if self.standby is None:
                 decision.job = eligibility.job_for(self.fleet, decision)
-            except ApiError as error:
-                if self.standby is None:
-                    raise
-                await self.standby.until_served(decision, error)
-                decision.job = eligibility.job_for(self.fleet, decision)
-            if self.standby is not None:
+            else:
+                decision.job = await self.standby.job_for(decision)
                 began += request.record.queue_s or 0
             if caller.rate:
                 self.limits.reserve(caller.tenant, caller.rate, request, decision.parsed)

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 
 from router.api.errors import ApiError
 from router.config.settings import Settings
+from router.decision import eligibility
 from router.decision.decision import Decision
 from router.decision.holding import KEEP_ALIVE_S
 from router.decision.parsing import UnknownModel
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
 from router.routing.constraint import Constraint
 from router.routing.dispatch import QueueLimits
+from router.routing.queue import Job
 
 _TICK_S = 0.1
 _RELEASED_PER_TURN = 8
@@ -61,7 +63,15 @@ class Standby:
             label = name if is_known else UNLISTED_MODEL
             await self._wait(decision, (name, is_known), label, is_over, unknown.is_stream)
 
-    async def until_served(self, decision: Decision, error: ApiError) -> None:
+    async def job_for(self, decision: Decision) -> Job:
+        """Waits if it is for want of a replica that the request has none."""
+        try:
+            return eligibility.job_for(self._fleet, decision)
+        except ApiError as error:
+            await self._until_served(decision, error)
+        return eligibility.job_for(self._fleet, decision)
+
+    async def _until_served(self, decision: Decision, error: ApiError) -> None:
         """For a request that has met `error`, which is raised if waiting would not help."""
         fleet, parsed, route = self._fleet, decision.parsed, decision.request.route
         name = parsed.asked_model if parsed.asked_model in fleet.models else parsed.model
