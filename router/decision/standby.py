@@ -68,10 +68,10 @@ class Standby:
         try:
             return eligibility.job_for(self._fleet, decision)
         except ApiError as error:
-            await self._until_served(decision, error)
+            await self.until_served(decision, error)
         return eligibility.job_for(self._fleet, decision)
 
-    async def _until_served(self, decision: Decision, error: ApiError) -> None:
+    async def until_served(self, decision: Decision, error: ApiError) -> None:
         """For a request that has met `error`, which is raised if waiting would not help."""
         fleet, parsed, route = self._fleet, decision.parsed, decision.request.route
         name = parsed.asked_model if parsed.asked_model in fleet.models else parsed.model
