@@ -13,7 +13,7 @@ from aiohttp import web
 
 from router.admin import fleet_view
 from router.admin.app import admin_app
-from router.admin.gauges import export_gauges, export_savings
+from router.admin.gauges import export_front_door, export_gauges, export_savings
 from router.admin.status.page import StatusPage
 from router.api.surface import Surface
 from router.config.base import ConfigError
@@ -45,6 +45,7 @@ from router.proxy.handler import Proxy
 from router.proxy.reply import ReplyOptions
 from router.proxy.watchdog import Watchdog
 from router.proxy.wire.downstream import MuteConnections
+from router.readiness import Readiness
 from router.routing.dispatch import Dispatcher
 from router.routing.placement import Placer
 from router.telemetry.metrics import Metrics
@@ -148,34 +149,17 @@ class Router:
         attempts = self.forwarder.attempts
         self.status = StatusPage(self, lambda: [attempt.reply.record for attempt in attempts])
         export_savings(self.metrics, self.status.engines)
-        self._export_gauges()
+        export_front_door(self.metrics, self.decider, lambda: self.edits.problem)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._patient_until = math.inf
+        self._readiness = Readiness(
+            *(settings, self.fleet, self.tenants, self.tokenizers, self._transfer_canary),
+            *(self.sharing, self.limit_sharing),
+        )
         self.fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.port = self.admin_port = 0
 
     def why_unready(self) -> str:
-        if self._is_draining:
-            return "shutting down"
-        servers = self.fleet.servers.values()
-        # A router that holds requests for a replica to start must go on getting them.
-        if self.standby is None and (cause := self._why_no_replica()):
-            return cause
-        now = time.monotonic()
-        self._patient_until = min(self._patient_until, now + self.settings.timeouts.startup_s)
-        if now < self._patient_until:
-            if any(s.health == "unknown" or self._awaits_canary(s) for s in servers):
-                return "checking the replicas"
-            if not self.tokenizers.has_tried_all:
-                return "loading a tokenizer"
-            if self.sharing and self.sharing.is_up is not False and not self.sharing.has_loaded:
-                return "loading hints from Redis"
-            if self.signing_keys.is_loading:
-                return "loading the sign-in provider's keys"
-            if self.limit_sharing and self.limit_sharing.is_loading:
-                return "loading tenants' use from Redis"
-        self._patient_until = 0.0
-        return ""
+        return "shutting down" if self._is_draining else self._readiness.why_not()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -266,24 +250,10 @@ class Router:
             await self.fleet.pacer.turn("canary")
         return await send(request)
 
-    def _why_no_replica(self) -> str:
-        live = [s for s in self.fleet.servers.values() if s.is_usable and not s.is_drained]
-        if not live:
-            return "no replica is up"
-        must_prove = self.tenants.are_configured and not self.settings.canary.trust_routes
-        if must_prove and not any("isolated" in server.verdicts.values() for server in live):
-            return "no replica has shown that it honours the salt"
-        return ""
-
     def _engine_version(self) -> str:
         """The oldest, since a client can rely only on what all the replicas have."""
         versions = [server.version for server in self.fleet.servers.values() if server.version]
         return ".".join(map(str, min(versions))) if versions else "unknown"
-
-    def _awaits_canary(self, server: Server) -> bool:
-        if self._transfer_canary.awaits(server):
-            return True
-        return self.tenants.are_configured and server.state == "up" and not server.canary_has_run
 
     async def _listen(
         self, stack: contextlib.AsyncExitStack, runner: Any, host: str, port: int
@@ -358,20 +328,6 @@ class Router:
             self.proxy.recorder.close()
         if self.proxy.tracing:
             await asyncio.to_thread(self.proxy.tracing.close)
-
-    def _export_gauges(self) -> None:
-        gauge = self.metrics.gauge
-        keys = self.signing_keys
-        gauge("sign_in_failing", "1 while its keys cannot be fetched.", lambda: bool(keys.problem))
-        gauge("config_stale", "1 while an edit is not in force.", lambda: bool(self.edits.problem))
-        if (standby := self.standby) is not None:
-            self.metrics.gauges(
-                "standby_requests", "Requests that wait for a model's first replica.", ("model",),
-                lambda: [((model,), count) for model, count in standby.by_model().items()],
-            )  # fmt: skip
-        if usage := self.usage_log:
-            gauge("usage_log_failing", "1 while it cannot be written.", lambda: bool(usage.problem))
-            gauge("usage_log_waiting_lines", "Lines not yet written.", lambda: usage.waiting)
 
     def _metrics_page(self) -> Iterator[bytes]:
         self.metrics.forget_replicas_except(self.placer.replicas)

@@ -142,3 +142,17 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher, standb
             if verdict in ("ignores_salt", "leaks")
         ],
     )  # fmt: skip
+
+
+def export_front_door(metrics: Metrics, decider: Decider, edit_problem: Callable[[], str]) -> None:
+    gauge, keys = metrics.gauge, decider.tenants.signing_keys
+    gauge("sign_in_failing", "1 while its keys cannot be fetched.", lambda: bool(keys.problem))
+    gauge("config_stale", "1 while an edit is not in force.", lambda: bool(edit_problem()))
+    if (standby := decider.standby) is not None:
+        metrics.gauges(
+            "standby_requests", "Requests that wait for a model's first replica.", ("model",),
+            lambda: [((model,), count) for model, count in standby.by_model().items()],
+        )  # fmt: skip
+    if usage := decider.reporter.usage_log:
+        gauge("usage_log_failing", "1 while it cannot be written.", lambda: bool(usage.problem))
+        gauge("usage_log_waiting_lines", "Lines not yet written.", lambda: usage.waiting)
