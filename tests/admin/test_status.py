@@ -422,3 +422,12 @@ def test_every_error_in_the_manual_has_words():
     cells = re.findall(r"^\| [^|]+ \| (`[^|]+) \|", errors, re.MULTILINE)
     codes = set(re.findall(r"`([a-z_]+)`", " ".join(cells)))
     assert len(codes) > 20 and not codes - words.ERRORS.keys()
+
+
+@virtual_time
+async def test_a_fault_in_sampling_does_not_stop_the_router(stack, caplog):
+    router = await stack.router([await stack.replica()], **DEFAULTS)
+    router.app.reporter.unread.append(None)
+    await asyncio.sleep(2)
+    assert "missed a sample" in caplog.text and (await router.post(chat(1))).status == 200
+    assert (await status(router))["now"]["requests"] == 1

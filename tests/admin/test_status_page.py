@@ -112,10 +112,12 @@ async def test_a_large_fleet_shows_its_trouble_first_and_the_rest_on_request(sta
         rows = page.locator("#replicas tbody tr")
         await expect(rows.first).to_contain_text("asleep")
         assert (await rows.count(), await page.locator(".map i").count()) == (12, 41)
-        await page.get_by_role("button", name="Show all 41").press("Enter")
+        await page.get_by_role("button", name="Show 29 more").press("Enter")
         await expect(rows).to_have_count(41)
         await page.get_by_label("Filter replicas").fill("#39")
         await expect(rows).to_have_count(1)
+        await page.locator("#health .chart").hover(position={"x": 250, "y": 20})
+        await expect(page.locator("#health .axis b")).to_have_text("40")
 
 
 async def test_a_frozen_router_shows_as_stale_with_the_age_of_its_figures(stack):

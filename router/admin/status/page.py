@@ -5,6 +5,7 @@ Both answers come in parts, and the loop turns between two parts.
 
 import asyncio
 import json
+import logging
 import socket
 import time
 from collections import deque
@@ -26,6 +27,8 @@ from router.admin.status.trailing import HISTORY_S, NOW_S
 from router.fleet.server import Server
 from router.telemetry.record import Record
 from router.telemetry.series import in_parts
+
+log = logging.getLogger(__name__)
 
 TICK_S = 1.0
 MOST_FOUND = 20
@@ -56,11 +59,11 @@ class StatusPage:
         while True:
             # Counting starts from the first scrape that is seen, so the first ticks come sooner.
             await asyncio.sleep(min(TICK_S, 0.1 + (time.monotonic() - self._started_at) / 4))
-            for _ in self._catch_up():
-                await self._parts.fleet.pacer.turn("chores")
-            now = time.monotonic()
-            if not self._points or now > self._points[-1][0] + _POINT_EVERY_S - TICK_S / 2:
-                self._points.append((now, _CHARTED(self._figures(NOW_S) | self._levels())))
+            try:
+                await self._tick()
+            except Exception:
+                # Other background work stops the router when it fails. No request depends on this.
+                log.exception("the status page missed a sample")
 
     def status(self, query: Mapping[str, str]) -> Iterator[bytes]:
         """One JSON object. `tenant` narrows its list of tenants."""
@@ -107,6 +110,13 @@ class StatusPage:
             yield b""
         reach_s = round(now - archives[0].whole_since)
         yield b"{%b}" % _members({"reach_s": reach_s, "requests": list(found.values())})
+
+    async def _tick(self) -> None:
+        for _ in self._catch_up():
+            await self._parts.fleet.pacer.turn("chores")
+        now = time.monotonic()
+        if not self._points or now > self._points[-1][0] + _POINT_EVERY_S - TICK_S / 2:
+            self._points.append((now, _CHARTED(self._figures(NOW_S) | self._levels())))
 
     def _catch_up(self) -> Iterator[bytes]:
         """Takes in what has happened since the last call, and yields where the loop should turn."""

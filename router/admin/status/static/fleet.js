@@ -5,13 +5,21 @@ import { draw, h, table, withCode } from "./dom.js";
 import { NONE, count, percent, plural, short, wholePercent } from "./format.js";
 
 const ROWS_SHOWN = 12;
+const ROWS_MORE = 50; // hundreds of rows at once would make every redraw slow
 const ORDER = { bad: 0, warn: 1, note: 2, good: 3 };
 const ROLES = { prefill: "prefill", decode: "decode" };
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 const meter = (share, tone, text) => h("div.meter", h("span", text), share != null && bar(share, tone));
 
-/** `expanded` holds the keys of the groups that show all their rows. */
+/** The rows to show, and a button for more. `expanded` has the number that was asked for, by key. */
+function paged(rows, key, expanded) {
+  const shown = rows.slice(0, expanded.get(key) ?? ROWS_SHOWN);
+  const more = Math.min(ROWS_MORE, rows.length - shown.length);
+  const attributes = { type: "button", "data-group": key, "data-rows": more ? shown.length + more : ROWS_SHOWN };
+  return [shown, rows.length > ROWS_SHOWN && h("button.more", attributes, more ? `Show ${more} more` : "Show fewer")];
+}
+
 export function drawReplicas(status, filter, expanded) {
   const text = filter.trim().toLowerCase();
   const cards = status.groups.map((group) => {
@@ -38,7 +46,7 @@ function groupCard(group, rows, expanded, splitAbove) {
     [["In flight", "fleet"], "number", (r) => count(r.in_flight)],
     [["To prefill", "tokens"], "number", (r) => short(r.prefill_tokens)],
   ];
-  const isLong = rows.length > ROWS_SHOWN;
+  const [shown, button] = paged(rows, key, expanded);
   return h(
     "div.card.group",
     { "data-key": key },
@@ -50,8 +58,8 @@ function groupCard(group, rows, expanded, splitAbove) {
       h("small.narrow", `Shares are ${scope === "fleet" ? "the fleet" : scope}'s last minute, and reuse the last 15 s.`),
     ),
     group.replicas.length > ROWS_SHOWN && map(group.replicas, busiest),
-    table("rows", columns, expanded.has(key) ? rows : rows.slice(0, ROWS_SHOWN), (replica) => replica.name),
-    isLong && h("button.more", { type: "button", "data-group": key }, expanded.has(key) ? "Show fewer" : `Show all ${count(rows.length)}`),
+    table("rows", columns, shown, (replica) => replica.name),
+    button,
   );
 }
 
@@ -89,7 +97,7 @@ export function drawTenants(status, filter, expanded) {
     return draw("tenants", h("p.card.empty", withCode("Callers are not kept apart: all share one cache. List `tenants` to give each its own.")));
   }
   if (!tenants.length) return draw("tenants", h("p.card.empty", filter ? "No tenant matches." : "No tenant has called."));
-  const shown = expanded.has("tenants") ? tenants : tenants.slice(0, ROWS_SHOWN);
+  const [shown, button] = paged(tenants, "tenants", expanded);
   const which = shown.length < total && !filter ? `The ${shown.length} busiest of ${count(total)}. ` : "";
   draw(
     "tenants",
@@ -97,7 +105,7 @@ export function drawTenants(status, filter, expanded) {
       "div.card.group",
       h("div.title", h("span.faint", `${which}This router's last minute. Limits by the minute count all routers.`)),
       table("rows", TENANT_COLUMNS, shown, (tenant) => tenant.name),
-      tenants.length > ROWS_SHOWN && h("button.more", { type: "button", "data-group": "tenants" }, expanded.has("tenants") ? "Show fewer" : `Show ${tenants.length}`),
+      button,
     ),
   );
 }

@@ -10,7 +10,7 @@ const GIVE_UP_AFTER_MS = 15_000;
 
 const byId = (id) => document.getElementById(id);
 const [search, onlyFailed, replicaFilter, tenantFilter] = ["search", "only-failed", "replica-filter", "tenant-filter"].map(byId);
-const expanded = new Set();
+const expanded = new Map();
 
 let status;
 let answeredAt;
@@ -117,10 +117,10 @@ addEventListener("keydown", (event) => {
   search.scrollIntoView({ block: "start" });
 });
 addEventListener("click", ({ target }) => {
-  const { method, group, replica } = target.dataset;
+  const { method, group, rows, replica } = target.dataset;
   if (method != null) byId("method").showModal();
   if (replica != null) replicaFilter.value = replica;
-  if (group != null && !expanded.delete(group)) expanded.add(group);
+  if (group != null) expanded.set(group, Number(rows));
   if (replica != null || group != null) drawTables();
 });
 
