@@ -2,7 +2,7 @@
 
 A request reserves its prompt and its longest answer when it is admitted, and settles for what it
 used. No request waits to hear from other routers. Instead a router spends only its share of what
-is left until they have heard of that, so a burst that reaches all at once cannot multiply a limit.
+is left until they have answered its news, so a burst that reaches all at once cannot multiply a limit.
 """
 
 import math

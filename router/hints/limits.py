@@ -1,7 +1,9 @@
 """Shares what tenants use of their limits, through a Redis stream that holds the last minute.
 
-A router that reads its own entry back has read all that the others wrote before it. It writes once
-a second, and at once when a tenant has used enough for the others to need to know.
+A router writes once a second, and at once when a tenant has used enough for the others to need to
+know. It then asks them to answer. Each entry says how far its writer has read, and holds all that the
+writer had used by then. Only when all have answered may a router take a new share of what is left:
+before that, another could still be spending a share that it worked out from older figures.
 """
 
 import asyncio
@@ -9,8 +11,9 @@ import contextlib
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from redis.asyncio import Redis
@@ -30,7 +33,7 @@ _GAP_S, _BURST = 0.01, 50  # between entries on average, and how many may come w
 _BATCH_ENTRIES, _READ_ENTRIES = 500, 8
 # Redis is taken to be away once it has been silent for this many short sleeps. They are counted,
 # and not timed, since it is in a burst that the loop is slow and the other routers matter most.
-_PATIENT_TURNS, _TURN_S = 20, 0.0025
+_PATIENT_TURNS, _TURN_S = 50, 0.01
 
 _Change = Annotated[int, msgspec.Meta(gt=-(1 << 48), lt=1 << 48)]
 
@@ -39,7 +42,14 @@ class Use(msgspec.Struct, gc=False):
     router: str
     clock: Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
     entries: list[tuple[str, _Change, _Change, _Change]]
+    read_through: EntryId = (0, 0)
+    asks: bool = False  # for an answer now
     is_last: bool = False
+
+
+class _Peer(NamedTuple):
+    wrote_at: float
+    read_through: EntryId
 
 
 _decode = msgspec.msgpack.Decoder(Use).decode
@@ -52,11 +62,13 @@ class LimitSharing:
         self._ledger, self._is_needed = ledger, is_needed
         self._router = secrets.token_hex(8)
         self._has_news, self._heard_back = asyncio.Event(), asyncio.Event()
-        ledger.is_shared, ledger.on_news = True, self._has_news.set
+        ledger.is_shared, ledger.on_news = True, self._ask
         self.is_up: bool | None = None  # None until the first attempt ends
         self._position: EntryId = (0, 0)
         self._redis_ahead_s = 0.0  # its clock, less ours
-        self._peers: dict[str, float] = {}  # when each last wrote
+        self._peers: dict[str, _Peer] = {}
+        self._unanswered: deque[tuple[EntryId, list[Entry]]] = deque()
+        self._is_asking = False
         self._renew_at = 0.0
         self._is_leaving = self._has_left = False
 
@@ -73,7 +85,9 @@ class LimitSharing:
                 if self.is_up is not False:
                     cause = type(errors.exceptions[0]).__name__
                     log.warning("Redis is away (%s); this router holds limits alone", cause)
-                self.is_up, self._ledger.routers = False, 1
+                self.is_up = False
+                self._peers.clear()
+                self._count_routers()
             await asyncio.sleep(_RECONNECT_S)
 
     async def flush(self) -> None:
@@ -83,6 +97,10 @@ class LimitSharing:
         for _ in range(25):
             if self.is_up and not self._has_left:
                 await asyncio.sleep(_GAP_S)
+
+    def _ask(self) -> None:
+        self._is_asking = True
+        self._has_news.set()
 
     async def _share(self) -> None:
         redis = await self._address.connect()
@@ -103,7 +121,7 @@ class LimitSharing:
         if self.is_up is False:
             log.warning("Redis is back; limits are shared again")
         self.is_up, paid_until = True, 0.0
-        self._has_news.set()
+        self._ask()
         while not _is_cancelled():
             self._count_routers()
             now = time.monotonic()
@@ -123,7 +141,11 @@ class LimitSharing:
         """An entry that fails is not sent again, since it may have arrived."""
         self._has_news.clear()
         is_last = self._is_leaving
-        await self._send(redis, self._ledger.take_unsent(_BATCH_ENTRIES))
+        entries, sent = self._ledger.take_unsent(_BATCH_ENTRIES), (0, 0)
+        try:
+            sent = await self._send(redis, entries)
+        finally:
+            self._unanswered.append((sent, entries))
         if not _is_cancelled():
             async with asyncio.timeout(TIMEOUT_S):
                 await self._heard_back.wait()
@@ -138,7 +160,13 @@ class LimitSharing:
     async def _send(self, redis: Redis, entries: list[Entry]) -> EntryId:
         self._heard_back.clear()
         now = self._ledger.now()
-        data = msgspec.msgpack.encode(Use(self._router, now, entries, self._is_leaving))
+        use = Use(self._router, now, entries, self._position, self._is_asking, self._is_leaving)
+        if self._ledger.has_unsent:
+            use.read_through, use.asks = (0, 0), False  # the rest follows at once
+            self._has_news.set()
+        else:
+            self._is_asking = False
+        data = msgspec.msgpack.encode(use)
         oldest = 1000 * int(now + self._redis_ahead_s - WINDOW_S) if self.is_up else 0
         sent = entry_id(await redis.xadd(self._key, {"u": data}, minid=max(0, oldest)))
         self._redis_ahead_s = sent[0] / 1000 - now
@@ -158,23 +186,25 @@ class LimitSharing:
 
     def _receive(self, use: Use) -> None:
         if use.router == self._router:
-            self._ledger.note_heard()
             self._heard_back.set()
             return
         written_at = self._position[0] / 1000 - self._redis_ahead_s
         skew_s = written_at - use.clock
         self._ledger.add_from_peer(use.entries, round(skew_s) if abs(skew_s) > 2 else 0)
-        is_known, self._peers[use.router] = (
-            use.router in self._peers,
-            0 if use.is_last else written_at,
-        )
-        if self.is_up and (use.is_last or not is_known):
+        self._peers[use.router] = _Peer(0 if use.is_last else written_at, use.read_through)
+        if self.is_up:
             self._count_routers()
+            if use.asks:
+                self._has_news.set()
 
     def _count_routers(self) -> None:
-        since = self._ledger.now() - SILENT_FOR_S
-        self._peers = {router: at for router, at in self._peers.items() if at > since}
-        self._ledger.routers = 1 + len(self._peers)
+        """Also tells the ledger what all of them have answered."""
+        ledger, since = self._ledger, self._ledger.now() - SILENT_FOR_S
+        self._peers = {name: peer for name, peer in self._peers.items() if peer.wrote_at > since}
+        ledger.routers = 1 + len(self._peers)
+        answered = min((peer.read_through for peer in self._peers.values()), default=None)
+        while self._unanswered and (answered is None or self._unanswered[0][0] <= answered):
+            ledger.note_heard(self._unanswered.popleft()[1])
 
 
 def _is_cancelled() -> bool:

@@ -23,8 +23,8 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-_decode = msgspec.json.Decoder(UsageLine).decode
-_decode_version = msgspec.json.Decoder(_Versioned).decode
+_decode = msgspec.json.Decoder(UsageLine, strict=False).decode
+_decode_version = msgspec.json.Decoder(_Versioned, strict=False).decode
 
 
 @dataclass

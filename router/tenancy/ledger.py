@@ -29,7 +29,7 @@ class Window:
         self.tenant = tenant
         self.requests = self.tokens = 0
         self.typical_output = 256.0
-        # This router's part, which the others may not know of yet.
+        # This router's part, until every other router has said that it knows of it.
         self.unheard_requests = self.unheard_tokens = 0
         self.unsent: dict[int, list[int]] = {}
         self._seconds: dict[int, list[int]] = {}  # requests and tokens
@@ -42,7 +42,8 @@ class Window:
                 requests, tokens = self._seconds.pop(old)
                 self.requests -= requests
                 self.tokens -= tokens
-                self.unsent.pop(old, None)
+                if unsent := self.unsent.pop(old, None):
+                    self.note_heard(*unsent)  # nobody needs to hear of it now
 
     def add(self, second: int, requests: int, tokens: int) -> bool:
         """False if that second has left the window."""
@@ -52,6 +53,10 @@ class Window:
         self.requests += requests
         self.tokens += tokens
         return True
+
+    def note_heard(self, requests: int, tokens: int) -> None:
+        self.unheard_requests -= requests
+        self.unheard_tokens -= tokens
 
     def is_idle(self, second: int) -> bool:
         return self._second <= second - WINDOW_S
@@ -73,7 +78,6 @@ class Ledger:
         self.on_news: Callable[[], None] = lambda: None  # for use that others should hear of now
         self._windows: dict[str, Window] = {}
         self._changed: dict[Window, None] = {}  # oldest first
-        self._sent: list[Window] = []
         self._sweep_at_size = 1024
         self._epoch = time.time() - time.monotonic()
 
@@ -99,34 +103,37 @@ class Ledger:
         window.unheard_requests += requests
         window.unheard_tokens += tokens
         self._changed[window] = None
-        # What the routers keep from each other stays within 4% of a limit.
-        most = 25 * self.routers
-        if 0 < rate.requests < most * abs(window.unheard_requests) or 0 < rate.tokens < most * abs(
-            window.unheard_tokens
+        if self.routers == 1:
+            return
+        # They are told long before this router has spent its share of what is left.
+        parts = 4 * self.routers
+        if (
+            rate.requests and parts * abs(window.unheard_requests) > rate.requests - window.requests
+        ) or (
+            rate.tokens
+            and parts * max(abs(tokens), abs(window.unheard_tokens)) > rate.tokens - window.tokens
         ):
             self.on_news()
 
     def take_unsent(self, most: int) -> list[Entry]:
         """About `most` entries, so that no reader is held up for long."""
         entries: list[Entry] = []
-        self._sent = []
         for window in list(islice(self._changed, most)):
             if len(entries) >= most:
                 break
             del self._changed[window]
-            self._sent.append(window)
             entries += [(window.tenant, s, used[0], used[1]) for s, used in window.unsent.items()]
             window.unsent.clear()
-        if self._changed:
-            self.on_news()
         return entries
 
-    def note_heard(self) -> None:
-        """What was last taken has reached the others, and all that they sent before it is here."""
-        for window in self._sent:
-            window.unheard_requests = sum(used[0] for used in window.unsent.values())
-            window.unheard_tokens = sum(used[1] for used in window.unsent.values())
-        self._sent = []
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._changed)
+
+    def note_heard(self, entries: list[Entry]) -> None:
+        for tenant, _, requests, tokens in entries:
+            if window := self._windows.get(tenant):
+                window.note_heard(requests, tokens)
 
     def add_from_peer(self, entries: list[Entry], skew_s: int) -> None:
         now = int(self.now())

@@ -27,7 +27,11 @@ def total(tmp_path):
 
 def test_totals_are_by_tenant_model_and_day_over_all_files(total, tmp_path):
     (old := tmp_path / "usage.1.gz").write_bytes(gzip.compress(line(estimated=True).encode()))
-    text = line() + line(time="2027-01-01T23:30:00-01:00", newer_field=1) + line(tenant="bolt")
+    text = (
+        line()
+        + line(time="2027-01-01T23:30:00-01:00", newer_field=1)
+        + line(tenant="bolt", version=1.0)
+    )
     rows = json.loads(total(text, old, old, "--json").stdout)
     assert rows[0] == {"tenant": "acme", "model": "m", "day": "2027-01-01", "requests": 2,
                        "estimated_requests": 1, "prompt_tokens": 200, "cached_tokens": 128,

@@ -10,7 +10,7 @@ from router.hints import client, limits
 from tests.hints.test_access import USER
 from tests.rig.limited import Limited
 from tests.rig.redis import RedisServer
-from tests.rig.stack import until
+from tests.rig.stack import TENANTS, chat, key, until
 
 KEY = "warmroute:{default}:v1:limits"
 
@@ -19,6 +19,15 @@ KEY = "warmroute:{default}:v1:limits"
 def redis(tmp_path):
     with RedisServer(tmp_path, config=USER) as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A busy machine is no slow Redis, and no dead router."""
+    monkeypatch.setattr(limits, "_PATIENT_TURNS", 6000)
+    monkeypatch.setattr(limits, "SILENT_FOR_S", 60)
+    for module in (limits, client):
+        monkeypatch.setattr(module, "TIMEOUT_S", 60)
 
 
 @pytest.fixture
@@ -31,10 +40,6 @@ async def routers(redis, monkeypatch):
 
     tasks = []
     monkeypatch.setattr(limits, "_RECONNECT_S", 0.02)
-    # A busy machine is no slow Redis.
-    monkeypatch.setattr(limits, "_PATIENT_TURNS", 20_000)
-    for module in (limits, client):
-        monkeypatch.setattr(module, "TIMEOUT_S", 60)
     yield start
     while not all(task.done() for task in tasks):
         for task in tasks:
@@ -59,6 +64,19 @@ async def test_a_burst_that_reaches_every_router_at_once_is_held_within_a_tenth(
     await until(is_used_up)
     await is_used_up()
     assert 99 <= served <= 110
+
+
+async def test_a_router_leaves_a_share_for_one_that_has_not_answered(routers, redis, monkeypatch):
+    (rig,) = await routers(1, requests_per_minute=100)
+    quiet = {"router": "quiet", "clock": rig.ledger.now(), "entries": []}
+    redis.client.xadd(KEY, {"u": msgspec.msgpack.encode(quiet)})
+    await until(lambda: rig.ledger.routers == 2)
+    assert await rig.served(60) == 52
+    await until(lambda: not rig.ledger.has_unsent and rig.router.limit_sharing._heard_back.is_set())
+    assert await rig.served(10) == 0
+    monkeypatch.setattr(limits, "SILENT_FOR_S", 0)
+    await until(lambda: rig.served(1))
+    assert await rig.served(60) == 47
 
 
 async def test_a_router_that_starts_knows_the_last_minute_and_one_that_stops_frees_its_share(
@@ -105,3 +123,12 @@ async def test_a_peers_wrong_clock_and_bad_entries_do_no_harm(routers, redis):
         redis.client.xadd(KEY, {"u": entry})
     await until(lambda: rig.used()[0] == 4)
     await until(lambda: 0 < redis.client.ttl(KEY) <= 120)
+
+
+async def test_routers_that_serve_hold_one_limit_between_them(stack, redis):
+    replica, limited = await stack.replica(), [TENANTS[0] | {"requests_per_minute": 40}]
+    routers = [await stack.router([replica], tenants=limited, redis=redis.url) for _ in range(2)]
+    await until(lambda: all(r.app.decider.limits.ledger.routers == 2 for r in routers))
+    calls = (routers[n % 2].post(chat("air"), headers=key("acme")) for n in range(100))
+    statuses = [reply.status for reply in await asyncio.gather(*calls)]
+    assert set(statuses) == {200, 429} and 36 <= statuses.count(200) <= 44
