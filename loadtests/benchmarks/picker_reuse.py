@@ -5,7 +5,7 @@ import secrets
 
 import typer
 
-from loadtests.benchmarks.chat_fleet import ideal_reuse, plan
+from loadtests.benchmarks.chat_fleet import plan
 from loadtests.benchmarks.common import measure, scratch, vllm_fleet
 from loadtests.benchmarks.picker_cpu import front_ends
 from router.lab.bench.schedule import schedule_of
@@ -25,10 +25,9 @@ def main(seed: int = 1, chats: int = 72, seconds: float = 45, gap_s: float = 4.5
             with front_ends(folder, replicas) as ends:
                 results = asyncio.run(measure([getattr(ends, name).url], schedule))
             run = summarise(results)
-            reuse = percent(run.token_reuse), percent(ideal_reuse(planned, results))
-            times = map(number, run.first_token_ms.values())
-            rows.append([name, *reuse, *times, sum(run.failures.values())])
-    print_table(["", "Token reuse", "Ideal", "First token p50, ms", "p90", "p99", "Failed"], rows)
+            first_token, failed = number(run.first_token_ms["p50"]), sum(run.failures.values())
+            rows.append([name, len(results), percent(run.token_reuse), first_token, failed])
+    print_table(["Through", "Requests", "Token reuse", "First token p50, ms", "Failed"], rows)
 
 
 if __name__ == "__main__":

@@ -204,10 +204,11 @@ async def test_a_prompt_is_remembered_on_the_fallback_that_served_it(gateway):
     home = (await router.post(chat(1))).replica
     dead, other = sorted(replicas, key=lambda replica: replica.name != home)
     await dead.stop()
-    moved = await router.post(chat(1, 2))
+    moved = await router.post(chat(1))
+    assert other.seen[-1][1]["x-gateway-destination-endpoint"] == f"{dead.name},{other.name}"
     assert (moved.status, moved.replica, moved.predicted) == (200, other.name, 0)
-    again = await router.post(chat(1, 2))
-    assert again.replica == other.name and again.predicted == 384
+    again = await router.post(chat(1), headers=subset(other))
+    assert again.predicted == again.cached == 192
     await router.settled()
 
 
