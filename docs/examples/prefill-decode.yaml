@@ -10,6 +10,7 @@ spec:
   replicas: 2
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  minReadySeconds: 10
   progressDeadlineSeconds: 2100
   selector:
     matchLabels: {app: vllm, llm-d.ai/role: prefill}
@@ -80,6 +81,7 @@ spec:
   replicas: 2
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  minReadySeconds: 10
   progressDeadlineSeconds: 2100
   selector:
     matchLabels: {app: vllm, llm-d.ai/role: decode}

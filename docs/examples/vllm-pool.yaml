@@ -8,6 +8,7 @@ spec:
   # An old pod goes first and frees its GPU, so a rollout needs no spare one.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  minReadySeconds: 10  # for the routers to check a new pod before the next old one goes
   progressDeadlineSeconds: 2100  # as long as a pod may take to stop and the next to start
   selector:
     matchLabels: {app: vllm}
