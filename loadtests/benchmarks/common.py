@@ -29,7 +29,7 @@ _KV_EVENTS = {
     "endpoint": "tcp://*:0",
     "replay_endpoint": "tcp://*:0",
 }
-_FLAGS_FOR_PEERS = [
+FLAGS_FOR_PEERS = [
     *("--enable-scale-out", "--prefix-caching-hash-algo", "sha256_cbor"),
     *("--kv-events-config", json.dumps(_KV_EVENTS)),
 ]
@@ -54,7 +54,7 @@ def vllm_fleet(count: int = 3, for_peers: bool = False) -> Iterator[list[str]]:
     if running := os.environ.get(RUNNING_FLEET):
         yield running.split(",")
         return
-    flags = _FLAGS_FOR_PEERS if for_peers else []
+    flags = FLAGS_FOR_PEERS if for_peers else []
     with vllm.replicas(*[flags] * count, VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES="0") as urls:
         yield urls
 
