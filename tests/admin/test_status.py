@@ -133,13 +133,15 @@ async def test_savings_outlast_a_restart_and_say_when_the_speed_is_assumed(stack
     assert (await status(router))["savings"][0]["is_assumed"]
     await replica.stop()
     await stack.replica(replica.port, prefill_tokens_per_s=2000, kv_read_s_per_token=0)
+    for _ in range(2):  # before the router has seen the new counters
+        await stack.http.post(replica.url + CHAT, json=chat(99))
     await asyncio.sleep(2)
     for n in (*range(25), 1):
         await router.post(chat(n))
     await asyncio.sleep(2)
     (saved,) = (await status(router))["savings"]
-    assert (saved["tokens"], saved["is_assumed"]) == (3 * 192, False)
-    assert saved["seconds"] == pytest.approx(3 * 192 / 2000, rel=0.1)
+    assert (saved["tokens"], saved["is_assumed"]) == (4 * 192, False)
+    assert saved["seconds"] == pytest.approx(4 * 192 / 2000, rel=0.1)
     prompt, computed = [
         await router.metric(f"fleet_{n}_tokens_total") for n in ("prompt", "computed")
     ]
