@@ -3,7 +3,8 @@
 A cache can be emptied with no sign in the metrics, as after an update of the weights. Prompts that
 were used too lately to have been evicted then miss one after another. One miss proves little, since
 a request may have skipped the cache, or the one before it may have been aborted. So it takes a run
-of misses with no hit between them, and a longer run where shorter ones have proved false.
+of misses with no hit between them, and a longer run where shorter ones have proved false. A full
+engine preempts requests and evicts their blocks at once, so its misses are no evidence.
 
 A tier of unknown size is taken to be large. Its size then falls to the depth at which prompts miss,
 and creeps back up while they hit.
@@ -20,6 +21,7 @@ _LEAST_LOSS = 512  # tokens, or half of the hit. Less than that may be rounding.
 _RUN = 3
 _FALSE_RUN_COUNTS_FOR_S = 300.0
 _RECENT = 0.75  # of a cache. A prompt with more than this on top of it may have been evicted.
+_BUSY = 0.5  # of the GPU's cache, in flight
 _REPLIES_PER_RUN = 256  # that may bear on neither side, before the run is given up
 _SHRUNK, _GROWN = 0.9, 1.002
 
@@ -78,6 +80,10 @@ class Misses:
         replica, occupancy = self._replica, self._occupancy
         if replica.offload_is_assumed:
             self._note_depth(outcome.last_used)
+        slots, gpu_tokens = replica.slots, replica.cache_tokens or replica.capacity_tokens
+        if slots.was_full or slots.is_known or replica.tokens > _BUSY * gpu_tokens:
+            self._run.clear()
+            return None
         if not self._run:
             self._began, self._replies = outcome.stamp, 0
         elif outcome.last_used >= self._began:
@@ -87,10 +93,11 @@ class Misses:
         if len(self._run) < _RUN + 2 * self._longest_false_run(now):
             return None
         size = replica.cache_tokens if replica.offload_is_assumed else replica.capacity_tokens
-        # Running requests keep their blocks, however old they are.
-        depth = max(occupancy.tokens_since(replica, max(self._run))) + replica.tokens
+        # Every prompt of the run must be recent. Running requests keep their blocks, however old.
+        oldest = min(self._run)
+        depth = max(occupancy.tokens_since(replica, oldest)) + replica.tokens
         if depth > _RECENT * size:
-            del self._run[0]
+            self._run.remove(oldest)
             return None
         self._run.clear()
         self._deep.clear()

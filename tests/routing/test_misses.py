@@ -91,6 +91,23 @@ def test_misses_of_the_oldest_prompts_are_taken_for_eviction():
     assert rig.wrong(range(60)) == 60 and rig.replica.times_emptied == 0
 
 
+def test_one_recent_miss_after_two_evictions_is_no_run():
+    rig = warm(count=60)
+    assert rig.wrong([0, 1, 59], reads_cache=False) == 3 and rig.replica.times_emptied == 0
+
+
+def test_misses_on_an_engine_that_is_full_are_taken_for_preemption():
+    rig = warm()
+    rig.replica.slots.observe(running=8, deferred=0, blocked=2, in_flight=10)
+    assert rig.wrong(range(20), reads_cache=False) == 20 and rig.replica.times_emptied == 0
+
+
+def test_so_are_those_on_an_engine_whose_cache_is_mostly_in_use():
+    rig = warm(count=3)
+    rig.replica.add(1, 0, GPU * 6 // 10, 0)
+    assert rig.wrong(range(3), reads_cache=False) == 3 and rig.replica.times_emptied == 0
+
+
 def test_a_prompt_that_came_from_another_replica_says_nothing_of_this_one():
     rig = warm()
     for n in range(20):
