@@ -6,6 +6,7 @@ import subprocess
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from router.lab import processes
@@ -30,18 +31,48 @@ PEERS = {
 }
 
 
-@contextlib.contextmanager
-def peer(name: str, replicas: Sequence[str], *flags: object) -> Iterator[processes.Running]:
+# Its README's form, its help's, and the one that follows the prefillers' KV events.
+SPLITTING_PEERS = {
+    "vllm-router consistent_hash": "--policy consistent_hash",
+    "vllm-router cache_aware": "--prefill-policy cache_aware --decode-policy power_of_two",
+    "vllm-router kv_aware": "--policy kv_aware --kv-aware-session-affinity-ttl-secs 600",
+}
+
+
+def peer(
+    name: str, replicas: Sequence[str], *flags: object
+) -> AbstractContextManager[processes.Running]:
     program, *arguments = PEERS[name].split()
-    home = _installed(program)
     if "kv_aware" in arguments:
         arguments += _kv_event_flags(replicas)
+    return _started(program, *arguments, *flags, "--worker-urls", *replicas)
+
+
+def splitting_peer(
+    name: str, prefillers: Sequence[str], decoders: Sequence[str]
+) -> AbstractContextManager[processes.Running]:
+    flags = [*_VLLM_ROUTER.split(), "--vllm-pd-disaggregation", *SPLITTING_PEERS[name].split()]
+    if len(decoders) == 1:  # it refuses to choose between two
+        flags = [flag.replace("power_of_two", "round_robin") for flag in flags]
+    # By default it looks at its workers' health once a minute.
+    flags += ["--health-check-interval-secs", "1"]
+    for url in prefillers:
+        flags += ["--prefill", url]
+        if "kv_aware" in name:
+            flags += ["--pd-kv-events", f"{url}={_kv_event_source(url)['endpoint']}"]
+    for url in decoders:
+        flags += ["--decode", url]
+    return _started(*flags)
+
+
+@contextlib.contextmanager
+def _started(program: str, *flags: object) -> Iterator[processes.Running]:
+    home = _installed(program)
     port, metrics_port = processes.free_ports(2)
     command = [
-        *(home / "bin" / program, *arguments, *flags),
+        *(home / "bin" / program, *flags),
         *("--host", "127.0.0.1", "--port", port),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port),
-        *("--worker-urls", *replicas),
     ]
     with (home / "log").open("ab") as log, processes.child(command, log=log) as process:
         url = processes.local_url(port)
@@ -80,11 +111,15 @@ def _kv_event_flags(replicas: Sequence[str]) -> list[str]:
     """This version cannot discover a replica's event sockets by itself."""
     flags = ["--kv-event-model", MODEL]
     for url in replicas:
-        with urllib.request.urlopen(f"{url}/kv_event_sources") as reply:
-            source = json.load(reply)["0"]
+        source = _kv_event_source(url)
         flags += ["--kv-event-source", f"{url}={source['endpoint']}"]
         flags += ["--kv-event-replay-source", f"{url}={source['replay_endpoint']}"]
     return flags
+
+
+def _kv_event_source(url: str) -> dict[str, str]:
+    with urllib.request.urlopen(f"{url}/kv_event_sources") as reply:
+        return dict(json.load(reply)["0"])
 
 
 def _installed(program: str) -> Path:
