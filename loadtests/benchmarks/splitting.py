@@ -193,12 +193,14 @@ def answers() -> None:
                 continue
             equal, on_decoder = 0, 0.0
             for question in questions:
-                body = probe(f"The password is tulip. {facts}{question}") | {"temperature": 0}
+                # Without the cue, the model ends a plain completion at once.
+                body = probe(f"The password is tulip. {facts}{question}\nAnswer: The")
+                body["temperature"] = 0
                 body |= {name: 24 for name in body if name.startswith("max_")}
                 before = computed(fleet.decoders)
                 split = _answer(router.url + path, body)
                 on_decoder += computed(fleet.decoders) - before
-                equal += split == _answer(fleet.decoders[0].url + path, body)
+                equal += bool(split) and split == _answer(fleet.decoders[0].url + path, body)
             rows.append([path, f"{equal} of {len(questions)}", f"{on_decoder:.0f}", split[:40]])
     print_table(["", "Equal answers", "Prompt tokens computed by the decoder", "The last"], rows)
 
@@ -207,7 +209,7 @@ def _answer(url: str, body: dict[str, Any]) -> str:
     data = json.dumps({"model": vllm.MODEL, "cache_salt": secrets.token_hex(8), **body}).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     with urllib.request.urlopen(request) as reply:
-        return str(json.loads(_TEXT.findall(reply.read())[0]))
+        return "".join(map(json.loads, _TEXT.findall(reply.read())))
 
 
 def main(
