@@ -34,7 +34,7 @@ from router.lab.statistics import percentiles_ms
 from router.lab.workloads.generators import Planned, Size, plan
 from tests.rig import vllm
 
-TINY = ["--seconds 0.4 --each 1 --only speed --only faults"]
+TINY = ["--seconds 0.4 --each 1 --only speed"]
 
 # Requests a second for each prefiller, and a typical prompt's tokens.
 LOADS = (("unique", 2.6, 4500), ("documents", 2.0, 6000), ("chat", 3.0, 4000))

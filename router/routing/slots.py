@@ -52,7 +52,9 @@ class Slots:
             taken = max(running + deferred, min(in_flight, self._in_flight))
             self.is_known = self.is_known and in_flight >= self.count
             before = _FIRST_GUESS if self.count == math.inf else self.count
-            self.count = max(before, int(_GROWTH * taken) + _GROWTH_STEP)
+            # One report can fall just after many requests have ended together, and proves nothing.
+            if not (self.was_full and self.is_known):
+                self.count = max(before, int(_GROWTH * taken) + _GROWTH_STEP)
         self.was_full, self._in_flight, self._asked_at = blocked > 0, in_flight, None
 
     def note_finished(self, seconds: float, ahead: int) -> None:

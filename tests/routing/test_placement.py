@@ -387,3 +387,12 @@ def test_full_engines_get_a_queue_by_their_pace_and_not_by_their_slots(seconds_e
             replica.slots.note_finished((ahead + 1) * each, ahead)
     placed = Counter(rig.place((n, 64)).replica for n in range(80))
     assert shares[0] <= placed[rig.replicas[1]] <= shares[1]
+
+
+def test_one_report_of_free_slots_at_a_full_engine_does_not_raise_its_limit():
+    slots = Replica("r").slots
+    for blocked in (2, 2, 0):
+        slots.observe(16, 0, blocked, 18)
+    assert slots.count == 16
+    slots.observe(18, 0, 0, 18)
+    assert slots.count > 18
