@@ -11,6 +11,7 @@ import itertools
 import ssl
 import subprocess
 import sys
+import time
 
 import aiohttp
 
@@ -73,8 +74,11 @@ class Kubelet:
             while not deleted.is_set() and not await self._is_ready(container, address):
                 assert process.poll() is None, (self._cluster.folder / f"{name}.log").read_text()
                 await asyncio.sleep(0.1)
+            # A Deployment's minReadySeconds counts from this time.
+            since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+            ready = {"type": "Ready", "status": "True", "lastTransitionTime": since}
             status = {"phase": "Running", "podIP": address, "podIPs": [{"ip": address}],
-                      "conditions": [{"type": "Ready", "status": "True"}]}  # fmt: skip
+                      "conditions": [ready]}  # fmt: skip
             await self.api(f"pods/{name}/status", "PATCH", {"status": status})
             await deleted.wait()
             if hook := container.get("lifecycle", {}).get("preStop"):
