@@ -116,7 +116,7 @@ class ResumingTokenizer:
 
     def _short_chain(self, root: int, text: bytes) -> tuple[bytes, int]:
         """The commonest case, in which there is nothing to resume from or to remember."""
-        ids = self.compiled.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
+        ids = self.ids(text)
         return chain_of(root, pack(ids)), len(ids)
 
     def _cuts(self, cut: _Cut, key: int, text: bytes, limit: int, tick: Tick) -> Iterator[_Cut]:
