@@ -71,7 +71,7 @@ class Gate:
         """A request that a higher class may have to pass is sent only on evidence of a slot. Any
         other is sent unless there is evidence of none."""
         slots = replica.slots
-        if not (slots.is_known or flow.is_outranked):
+        if not (slots.is_known or slots.has_round_waiting or flow.is_outranked):
             return float("inf")
         count = slots.count
         # A whole round is enough even if all its running requests end in one step.

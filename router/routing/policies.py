@@ -113,7 +113,7 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
     usual_held_s = fmean(list(filter(None, map(_held_s, candidates))) or [0])
     counts = _sure_requests(candidates)
     for index, (replica, requests) in enumerate(zip(candidates, counts, strict=True)):
-        slots = replica.slots.running if replica.slots.is_known else usual_slots
+        slots = max(replica.slots.running, 0 if replica.slots.is_known else usual_slots)
         if replica.slots.count < math.inf and not replica.slots.was_full:
             slots = max(slots, replica.slots.count if not replica.is_deferring else 0)
         if requests >= slots:

@@ -6,10 +6,12 @@ least what it has been sent, so the estimate then grows, as TCP's window does.
 """
 
 import math
+from collections import deque
 
 _FIRST_GUESS = 8
 _GROWTH, _GROWTH_STEP = 1.5, 4
 _SAMPLE = 16
+_REPORTS = 16
 _DOUBLES_AFTER_S = 0.5  # while a report that was asked for does not come
 
 
@@ -18,7 +20,9 @@ class Slots:
         "_asked_at",
         "_finished",
         "_in_flight",
+        "_running",
         "count",
+        "has_round_waiting",
         "held_s",
         "is_known",
         "running",
@@ -31,8 +35,12 @@ class Slots:
     def forget(self) -> None:
         """With no reports there is no evidence of a limit."""
         self.count = math.inf
-        self.running = 1  # at the last full report. Unlike `count`, it leaves out deferred requests
+        # The most in recent reports. Unlike `count`, it leaves out deferred requests, and does not
+        # fall when the engine keeps requests waiting only because it is busy with prefill.
+        self.running = 1
+        self._running: deque[int] = deque([1], _REPORTS)
         self.was_full = False  # at the last report
+        self.has_round_waiting = False  # then, as many were blocked as ran, so it cannot go idle
         self.is_known = False  # two reports in a row were full, and the load has not fallen since
         self.held_s = 0.0  # how long a request has lately kept its slot; 0 until several have
         self._finished: list[float] = []
@@ -41,12 +49,14 @@ class Slots:
 
     def observe(self, running: int, deferred: int, blocked: int, in_flight: int) -> None:
         """`blocked` requests wait for capacity. Deferred ones wait for something else."""
+        self._running.append(running)
+        self.running = max(1, *self._running)
         if blocked:
             # Requests that are in flight and not in the engine at all take no slot either.
             fitting = max(1, running + deferred, in_flight - blocked)
             is_filling = self.was_full and fitting > 1.1 * self.count + 1
             self.is_known = (self.is_known or self.was_full) and not is_filling
-            self.count, self.running = fitting, max(1, running)
+            self.count = fitting
         else:
             # The gauges lag, so what they do not show counts only once two reports have missed it.
             taken = max(running + deferred, min(in_flight, self._in_flight))
@@ -55,6 +65,7 @@ class Slots:
             # One report can fall just after many requests have ended together, and proves nothing.
             if not (self.was_full and self.is_known):
                 self.count = max(before, int(_GROWTH * taken) + _GROWTH_STEP)
+        self.has_round_waiting = blocked >= self.count
         self.was_full, self._in_flight, self._asked_at = blocked > 0, in_flight, None
 
     def note_finished(self, seconds: float, ahead: int) -> None:

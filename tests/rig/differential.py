@@ -9,10 +9,13 @@ import itertools
 import random
 import time
 from dataclasses import dataclass
+from unittest import mock
 
 import aiohttp
 
 from router.lab.workloads.words import text_of
+from router.routing import ring
+from router.routing.replica import Replica
 from tests.rig.stack import CHAT, MODEL, Stack
 
 ADAPTERS = ("lora-a", "lora-b", "lora-c")
@@ -116,11 +119,18 @@ async def _send(http, url, body):
     return False
 
 
+def _fixed_ring(replicas):
+    """Names hold ports, which would put the replicas elsewhere on the ring in every run."""
+    points = {r.name: ring._points(Replica(f"replica{n}")) for n, r in enumerate(replicas)}
+    return mock.patch.object(ring, "_points", lambda replica: points[replica.name])
+
+
 async def _play(stack, case, through_routers, only=None):
     """The numbers of the requests that were completed, and the seconds that the batch took."""
     replicas = [await stack.replica(**options) for options in case.replicas]
     urls = [replica.url for replica in replicas]
     if through_routers:
+        stack.enter_context(_fixed_ring(replicas))
         routers = [
             await stack.router(replicas, health={"interval_s": 1}) for _ in range(case.routers)
         ]

@@ -396,3 +396,25 @@ def test_one_report_of_free_slots_at_a_full_engine_does_not_raise_its_limit():
     assert slots.count == 16
     slots.observe(18, 0, 0, 18)
     assert slots.count > 18
+
+
+def test_a_queue_for_prefill_is_not_taken_for_a_lack_of_slots():
+    rig = Rig(2)
+    (first := rig.place(("document", 2048))).close()
+    holder, other = sorted(rig.replicas, key=lambda replica: replica is not first.replica)
+    for running, blocked in ((40, 0), (20, 1), (20, 1)):
+        holder.slots.observe(running, 0, blocked, running + blocked)
+    other.slots.observe(20, 0, 0, 20)
+    holder.request_s = 6
+    for replica, requests in ((holder, 30), (other, 25)):
+        replica.set_other("peer", Load(requests, 0, requests * 2048))
+    assert rig.place(("document", 2048), ("question", 64)).replica is holder
+
+
+@pytest.mark.parametrize(("blocked", "has_room"), [(1, True), (60, False)])
+def test_one_report_closes_the_gate_only_if_a_whole_round_is_waiting(blocked, has_room):
+    rig = Rig(1)
+    (replica,) = rig.replicas
+    replica.slots.observe(4, 0, blocked, 4 + blocked)
+    replica.add(64, 0, 0, 0)
+    assert rig.dispatcher.gate.has_room(replica, Need(Flow()), 0) is has_room
