@@ -11,7 +11,7 @@ from functools import partial
 from router.routing.constraint import Candidates, Constraint
 from router.routing.gate import Gate, Need
 from router.routing.placement import ANSWER_TOKENS, Lease, Placer
-from router.routing.policies import Choice
+from router.routing.policies import Choice, sure_requests
 from router.routing.queue import Answer, FairQueue, Flow, Job, Lane, Refusal
 from router.routing.replica import Replica
 
@@ -130,7 +130,8 @@ class Dispatcher:
             # Room can also mean that no limit is known, or that others' requests entitle us to any
             # number. Neither may draw the whole queue.
             most = _MORE_IF_SHARED if other.replica.is_shared else _MORE_REQUESTS
-            if other.replica.requests <= choice.replica.requests + most or job.flow.is_outranked:
+            here, there = sure_requests((choice.replica, other.replica))
+            if there <= here + most or job.flow.is_outranked:
                 choice, held = other, other_held
         if job.is_pinned:
             choice = Choice(choice.replica, "pinned")

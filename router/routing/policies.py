@@ -111,8 +111,13 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
     usual_slots = sum(r.slots.running for r in full) / len(full)
     tokens_per_round = sum(r.request_s * r.prefill_rate for r in full) / len(full)
     usual_held_s = fmean(list(filter(None, map(_held_s, candidates))) or [0])
-    counts = _sure_requests(candidates)
+    counts = sure_requests(candidates)
     for index, (replica, requests) in enumerate(zip(candidates, counts, strict=True)):
+        unknown, prefill = replica.other(UNKNOWN_SENDER), float(replica.prefill)
+        if unknown.requests:
+            doubtful = (replica.requests - requests) * unknown.prefill / unknown.requests
+            loads[index] -= doubtful / replica.effective_weight
+            prefill -= doubtful
         slots = max(replica.slots.running, 0 if replica.slots.is_known else usual_slots)
         if replica.slots.count < math.inf and not replica.slots.was_full:
             slots = max(slots, replica.slots.count if not replica.is_deferring else 0)
@@ -122,10 +127,10 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
             # Where prefill is the limit, an engine with more slots only keeps each for longer.
             pace = replica.slots.held_s / usual_held_s if replica.slots.held_s else 1
             wait *= 1 if 1 / _SAME_PACE < pace < _SAME_PACE else pace
-            loads[index] += max(0, wait - replica.prefill)
+            loads[index] += max(0, wait - prefill)
 
 
-def _sure_requests(candidates: Sequence[Replica]) -> Iterable[float]:
+def sure_requests(candidates: Sequence[Replica]) -> Iterable[float]:
     """Each replica's requests, less any difference in unknown senders' that the ages of the reports
     could explain. Two routers with no Redis would otherwise both flock to the oldest report."""
     doubt = 2 * max(map(_unknown_drift, candidates))

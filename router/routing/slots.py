@@ -65,7 +65,7 @@ class Slots:
             # One report can fall just after many requests have ended together, and proves nothing.
             if not (self.was_full and self.is_known):
                 self.count = max(before, int(_GROWTH * taken) + _GROWTH_STEP)
-        self.has_round_waiting = blocked >= self.count
+        self.has_round_waiting = blocked >= max(self.count, _FIRST_GUESS)
         self.was_full, self._in_flight, self._asked_at = blocked > 0, in_flight, None
 
     def note_finished(self, seconds: float, ahead: int) -> None:
