@@ -41,7 +41,10 @@ STREAMED, LATENCY = "Streamed chunk", "Latency added at 32 KB"
 AT_ONCE, STREAMS, CHUNKS = 8, 32, 250
 REQUESTS = {1: 1200, 32: 500, 256: 100}  # in a round, by kilobytes
 UNSEEN = 150
-HISTORIES = {"256 KB": (256, 96), "1 MB": (1024, 32)}  # kilobytes, and requests in a round
+# Kilobytes, and requests in a round.
+HISTORIES = {"2 KB added to 256 KB": (256, 96), "2 KB added to 1 MB": (1024, 32)}
+# For each replica. If the histories overflowed, the router would hold their turns back for seconds.
+HISTORIES_CACHE_TOKENS = 2 << 20
 TURN_BYTES = 2048
 HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer acme"}
 
@@ -111,8 +114,8 @@ async def compare(
         **{f"{kb} KB": (partial(bodies, passages, kb), n) for kb, n in REQUESTS.items()},
         "32 KB, all new": (partial(bodies, passages, 32, seen=0), UNSEEN),
         **{
-            f"2 KB added to {size}": (partial(turns, passages, histories_of(passages, kb)), n)
-            for size, (kb, n) in HISTORIES.items()
+            case: (partial(turns, passages, histories_of(passages, kb)), n)
+            for case, (kb, n) in HISTORIES.items()
         },
         STREAMED: (partial(streams, CHUNKS), STREAMS),
     }
@@ -193,7 +196,9 @@ def main(
     # Routers get a core to themselves, as in a pod. Children inherit it.
     *others, own = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others)
-    with scratch() as folder, stub_replicas(4) as replicas, contextlib.ExitStack() as stack:
+    has_histories = any(re.search(only, case) for case in HISTORIES)
+    stubs = stub_replicas(4, HISTORIES_CACHE_TOKENS * has_histories)
+    with scratch() as folder, stubs as replicas, contextlib.ExitStack() as stack:
         quiet = ("--log-level", "warning", "--tokenizer", tokenizer)
 
         def full(name: str, is_metered: bool = False) -> list[str]:

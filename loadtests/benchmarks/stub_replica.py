@@ -26,6 +26,7 @@ _MODELS = {
     "object": "list",
     "data": [{"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL}],
 }
+_METRICS = web.AppKey("metrics", str)
 _forwarded_on: set[web.RequestHandler] = set()  # health checks and the canary send no request id
 
 
@@ -53,12 +54,16 @@ async def _get(request: web.Request) -> web.Response:
         return web.json_response(sum(client.connected for client in _forwarded_on))
     if request.path == "/v1/models":
         return web.json_response(_MODELS)
-    return web.Response(status=200 if request.path in ("/health", "/metrics") else 404)
+    if request.path == "/metrics":
+        return web.Response(text=request.app[_METRICS])
+    return web.Response(status=200 if request.path == "/health" else 404)
 
 
-async def _serve(ports: list[int]) -> None:
+async def _serve(cache_tokens: int, *ports: int) -> None:
+    size = f'vllm:cache_config_info{{block_size="16",num_gpu_blocks="{cache_tokens // 16}"}} 1\n'
     for port in ports:
         app = web.Application(client_max_size=128 << 20)
+        app[_METRICS] = size if cache_tokens else ""
         app.router.add_post("/v1/chat/completions", _answer)
         app.router.add_get("/{path:.*}", _get)
         await listen(app, port)
@@ -70,14 +75,15 @@ def stream_fields(chunks: int, gap_ms: int) -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def stub_replicas(count: int) -> Iterator[list[str]]:
+def stub_replicas(count: int, cache_tokens: int = 0) -> Iterator[list[str]]:
+    """With no `cache_tokens`, they report no size."""
     ports = processes.free_ports(count)
     with processes.child(
-        [sys.executable, "-m", "loadtests.benchmarks.stub_replica", *ports]
+        [sys.executable, "-m", "loadtests.benchmarks.stub_replica", cache_tokens, *ports]
     ) as process:
         processes.wait_until_ok(f"{processes.local_url(ports[-1])}/health", process)
         yield [processes.local_url(port) for port in ports]
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve([int(port) for port in sys.argv[1:]]))
+    uvloop.run(_serve(*map(int, sys.argv[1:])))
