@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 import typer
 from matplotlib.figure import Figure
 
-from router.lab.display import print_table, progress
+from router.lab.display import print_table
 from router.lab.engine.scheduler import DEFAULT_ENGINE
 from router.lab.simulation.arrivals import Arrival, arrivals_of
 from router.lab.simulation.baselines import PEER_RULES, POOLED
@@ -30,10 +30,7 @@ from router.lab.workloads.trace import read_trace
 from router.routing.policies import Tuning
 from router.routing.prices import LEAST_PRICE
 
-TINY = [
-    "--only unique --seeds 1 --jobs 1 --replicas 2 --requests 100",
-    "--quick --only unique --seeds 1 --jobs 1 --replicas 2 --requests 100",
-]
+TINY = ["--only unique --seeds 1 --jobs 1 --replicas 2 --requests 100"]
 
 FLEETS = ((8, 230_400), (8, 460_800), (32, 230_400), (32, 460_800))
 
@@ -51,6 +48,7 @@ class Ratios(NamedTuple):
     peer: float
     pooled: float
     p99: float  # of first-token time, ours over the best peer rule's, at that rule's capacity
+    fixed: float  # over our own routing with the prices that version 0.1.0 had, and no hold
     least_load: float | None
     best_rule: str
 
@@ -67,25 +65,6 @@ def prepare(cell: Cell) -> tuple[Setup, list[Arrival]]:
         planned = read_trace(Path(cell.workload))[: cell.requests or 4000]
     engine = replace(DEFAULT_ENGINE, cache_tokens=cell.cache_tokens, block_tokens=512)
     return Setup(replicas=cell.replicas, engine=engine, seed=cell.seed), arrivals_of(planned, 512)
-
-
-def check(cell: Cell) -> list[object]:
-    """The capacity of `warm`, and whether anything else carries more. It takes one search."""
-    (warm, arrivals), slo = prepare(cell), Slo()
-    guess = _guesses.get(cell.workload, 3) * cell.replicas
-    ours = capacity(warm, arrivals, slo, guess, 1.1)
-    _guesses[cell.workload] = ours / cell.replicas
-    rivals = {rule: replace(warm, policy=rule) for rule in PEER_RULES}
-    fixed = Tuning(in_flight_cost=LEAST_PRICE, stall_cost=LEAST_PRICE)
-    rivals["fixed prices, no hold"] = replace(warm, tuning=fixed, longest_hold_s=0)
-    ahead = [
-        f"{name} {capacity(setup, arrivals, slo, ours * RESOLUTION**2, RESOLUTION) / ours:.2f}"
-        for name, setup in rivals.items()
-        if carries(setup, arrivals, ours * RESOLUTION, slo)
-    ]
-    figures = [Path(cell.workload).stem, cell.replicas, cell.cache_tokens, f"{ours:.1f}"]
-    print(*figures, *ahead, file=sys.stderr)
-    return [*figures, ", ".join(ahead) or "none"]
 
 
 def compare(cell: Cell) -> Ratios:
@@ -107,12 +86,18 @@ def compare(cell: Cell) -> Ratios:
         for s in (warm, replace(warm, policy=best_rule))
     )
     our_p99, their_p99 = (summarise(run, slo)["first_token_ms"]["p99"] for run in runs)
+    prices = Tuning(in_flight_cost=LEAST_PRICE, stall_cost=LEAST_PRICE)
+    fixed = capacity(
+        replace(warm, tuning=prices, longest_hold_s=0), arrivals, slo, ours, RESOLUTION
+    )
     least_load = None
     if cell.workload == "unique":
         least_load = ours / capacity(
             replace(warm, policy="least-load"), arrivals, slo, ours, RESOLUTION
         )
-    return Ratios(ours / best, ours / pooled, our_p99 / their_p99, least_load, best_rule)
+    return Ratios(
+        ours / best, ours / pooled, our_p99 / their_p99, ours / fixed, least_load, best_rule
+    )
 
 
 def span(values: list[float]) -> str:
@@ -147,42 +132,32 @@ def main(
     jobs: int = 2,
     replicas: Annotated[int | None, typer.Option(help="One fleet of this size.")] = None,
     requests: Annotated[int | None, typer.Option(help="Default: enough to fill caches.")] = None,
-    quick: Annotated[bool, typer.Option(help="Only say what carries more than warm.")] = False,
 ) -> None:
     workloads = [*(only or WORKLOADS), *map(str, trace or ())]
-    fleets = [(replicas, FLEETS[0][1])] if replicas else FLEETS[1:3] if quick else FLEETS
+    fleets = [(replicas, FLEETS[0][1])] if replicas else FLEETS
     runs = enumerate(fleet for fleet in fleets for _ in range(seeds))
     cells = [
         Cell(name, *fleet, seed, working_set, requests)
         for name, (seed, fleet) in product(workloads, runs)
     ]
-    if quick:
-        with ProcessPoolExecutor(jobs) as pool:
-            headings = [
-                "",
-                "Replicas",
-                "Cache",
-                "Capacity, per s",
-                "Ahead of warm, and by what ratio",
-            ]
-            print_table(headings, pool.map(check, cells))
-        return
-    found = []
-    with ProcessPoolExecutor(jobs) as pool, progress("simulating", len(cells)) as advance:
-        for ratios in pool.map(compare, cells):
-            found.append(ratios)
-            advance()
+    ratios_of: dict[Cell, Ratios] = {}
+    # Small fleets are quickest, so they go first.
+    in_order = sorted(cells, key=lambda cell: cell.replicas * cell.cache_tokens)
+    with ProcessPoolExecutor(jobs) as pool:
+        for cell, ratios in zip(in_order, pool.map(compare, in_order), strict=True):
+            ratios_of[cell] = ratios
+            figures = (f"{ratio:.2f}" for ratio in ratios[:4])
+            print(Path(cell.workload).stem, *cell[1:4], *figures, ratios.best_rule, file=sys.stderr)
+    found = [ratios_of[cell] for cell in cells]
     pairs = groupby(zip(cells, found, strict=True), lambda pair: Path(pair[0].workload).stem)
     results = {name: [ratios for _, ratios in group] for name, group in pairs}
     rows = []
     for name, group in {**results, "all": found}.items():
         rules = [ratios.best_rule for ratios in group]
-        peer, pooled, p99 = ([float(r[n] or 0) for r in group] for n in range(3))
-        spans = map(span, (peer, pooled, p99))
+        spans = (span([float(r[n] or 0) for r in group]) for n in range(4))
         rows.append([name, *spans, max(rules, key=rules.count)])
-    print_table(
-        ["", "Over the best peer rule", "Over pooled", "p99 first token", "Most often best"], rows
-    )
+    headings = ["Over the best peer rule", "Over pooled", "p99 first token", "Over fixed prices"]
+    print_table(["", *headings, "Most often best"], rows)
     if unique := [ratios.least_load for ratios in found if ratios.least_load]:
         print(f"Over least-load on unique prompts: {span(unique)}")
     if picture:
