@@ -63,7 +63,7 @@ class Reporter:
         window.miscounted += record.tokens != tokens
         if record.cached is not None:
             window.tokens += tokens
-            window.predicted += record.predicted
+            window.predicted += record.predicted * tokens // max(1, record.tokens)  # in its count
             window.actual += record.cached
         if window.requests < DRIFT_WINDOW:
             return

@@ -14,6 +14,7 @@ from router.lab.workloads.trace import read_trace
 from router.lab.workloads.words import text_of
 from router.telemetry import metrics, reporter
 from router.telemetry.record import Record
+from router.telemetry.reporter import DRIFT_WINDOW
 from tests.rig import ROOT
 from tests.rig.stack import CHAT, TENANTS, chat, key
 
@@ -157,3 +158,11 @@ async def test_a_malformed_request_line_is_not_logged(tokenizer, tmp_path):
         assert b" 400 " in await reader.readline()
         writer.close()
     assert "hunter2" not in (tmp_path / "log").read_text()
+
+
+async def test_a_prediction_is_a_share_of_our_own_count_of_tokens(stack, caplog):
+    reporter = (await stack.router(await stack.replicas(1))).app.decider.reporter
+    for _ in range(DRIFT_WINDOW):
+        counts = {"tokens": 1000, "predicted": 900, "reported_tokens": 10, "cached": 0}
+        reporter.finished(Record("id", 0, exact=True, **counts))
+    assert "predicted token reuse is 90% and actual 0%" in caplog.text
