@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _MISSED_FOR_S = 600  # how long a model whose servers have left is 503, not 404
 _READ_AFTER_LEAVING_S = 600  # at most; a server is forgotten as soon as it stops answering
 _TICK_S = 0.25
+_MOST_SCRAPES = 32  # at once
 _MOST_SELECTIONS = 1024  # a gateway may name another subset with each request
 
 
@@ -41,6 +42,9 @@ class Fleet:
         self._clock = clock
         self.placer = placer
         self.pacer = Pacer()  # for all work that grows with the fleet or comes in bursts
+        # These are limited, or a pause in the network would have hundreds of pages read in one turn.
+        self.scrapes = asyncio.Semaphore(_MOST_SCRAPES)
+        self.listings = 0  # of models, under way
         self.catalog = Catalog()
         self.models = self.catalog.models
         self.servers: dict[str, Server] = {}

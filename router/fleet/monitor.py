@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _MODELS_EVERY_S = 5.0
 _SCRAPES_PER_S, _LISTS_PER_S = 100, 25  # over the whole fleet; a large one is polled less often
+_MOST_LISTINGS = 4
 _SMALL_PAGE_BYTES = 16 << 10
 _MAX_PAGE_BYTES = 16 << 20
 _GIVE_UP_AFTER = 10  # times `timeout_s`
@@ -101,8 +102,12 @@ class Monitor:
                 rationed_until = max(rationed_until, now - _EARLY_BURST / _EARLY_PER_S) + gap_s
                 await asyncio.sleep(max(_EARLY_GAP_S, rationed_until - now))
             if server.health == "up" or server.is_usable:
-                await self._fleet.pacer.turn("probes")
-                await self._scrape()
+                # A page that is known to hang must not keep the others waiting.
+                async with (
+                    contextlib.nullcontext() if self._scrape_failing else self._fleet.scrapes
+                ):
+                    await self._fleet.pacer.turn("probes")
+                    await self._scrape()
             server.metrics_wanted.clear()
 
     async def _check(self) -> None:
@@ -119,12 +124,21 @@ class Monitor:
             self._described_life = server.life
         if server.health != "up":
             server.note_up(time.monotonic(), self._fleet.is_busy)
-        every_s = max(_MODELS_EVERY_S, len(self._fleet.servers) / _LISTS_PER_S)
-        if time.monotonic() > self._listed_at + every_s:
-            with contextlib.suppress(ProbeFailed):  # the last list is better than none
-                await self._list_models(self._patience_s)
+        if self._is_listing_due():
+            self._fleet.listings += 1
+            try:
+                with contextlib.suppress(ProbeFailed):  # the last list is better than none
+                    await self._list_models(self._patience_s)
+            finally:
+                self._fleet.listings -= 1
             if not self._version_is_read:
                 await self._read_version()
+
+    def _is_listing_due(self) -> bool:
+        """While many lists are awaited, it is put off for a while. Waiting would delay health checks."""
+        every_s = max(_MODELS_EVERY_S, len(self._fleet.servers) / _LISTS_PER_S)
+        times = 1 if self._fleet.listings < _MOST_LISTINGS else 3
+        return time.monotonic() > self._listed_at + times * every_s
 
     @property
     def _patience_s(self) -> float:

@@ -233,3 +233,32 @@ async def test_a_late_reset_of_a_reused_connection_is_retried_within_the_budget(
     assert (await router.post(chat(text_of(2, 9)))).status == status
     assert len(replica.seen) - 1 == attempts == await router.metric("retries_total") + 1
     await until(lambda: not replica.open_requests)
+
+
+@virtual_time
+async def test_few_pages_are_awaited_at_once_and_hung_ones_keep_no_other_waiting(
+    stack, monkeypatch
+):
+    monkeypatch.setattr("router.fleet.fleet._MOST_SCRAPES", 2)
+    replicas = await stack.replicas(6)
+    await stack.router(replicas, **DEFAULTS)
+    under_way, seen = set(), []
+
+    async def slow(request):
+        under_way.add(request.url)
+        seen.append(len(under_way))
+        await asyncio.sleep(2)
+        under_way.remove(request.url)
+        return web.Response()
+
+    for replica in replicas:
+        replica.metrics_fault = slow
+    await asyncio.sleep(10)
+    assert max(seen) == 2
+
+    for replica in replicas[1:]:
+        replica.metrics_fault = lambda request: asyncio.sleep(1e6)
+    await asyncio.sleep(20)
+    seen.clear()
+    await asyncio.sleep(21)
+    assert len(seen) >= 6

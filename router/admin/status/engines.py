@@ -1,6 +1,7 @@
 """What the replicas' own counters have gained lately. They count every sender, so it is the fleet's."""
 
 import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from router.fleet.metrics_page import SOURCES, EnginePage, MetricsPage, has_rest
 from router.fleet.reuse import count_tokens, pages_of, prompt_and_cached
 from router.fleet.server import Server
 from router.routing.replica import DEFAULT_PREFILL_TOKENS_PER_S
+from router.telemetry.series import in_parts
 
 _HANDED_OVER = ("peer", "other")  # where a decoder counts what a prefiller has computed for it
 _COUNTERS = {
@@ -40,11 +42,19 @@ class Engines:
         self.answered_tokens, self.computed_tokens = Counter[str](), Counter[str]()
         self._speeds: defaultdict[str, PrefillSpeed] = defaultdict(PrefillSpeed)
 
-    def sample(self, now: float) -> None:
+    def sample_in_parts(self) -> Iterator[bytes]:
+        """Takes in the latest scrapes, and yields where the loop should turn."""
+        servers = self._fleet.servers.values()
+        self._seen = {server: self._seen[server] for server in servers if server in self._seen}
+        splits = any(server.endpoint.role == "prefill" for server in servers)
+        for some in in_parts(servers, samples_each=8):
+            self._sample(some, splits, time.monotonic())
+            yield b""
+
+    def _sample(self, servers: list[Server], splits: bool, now: float) -> None:
         counts, saved, requests, prompts, hits = (Counter[str]() for _ in range(5))
-        splits = any(server.endpoint.role == "prefill" for server in self._fleet.servers.values())
         own_sources = [s for s in SOURCES if not (splits and s in _HANDED_OVER)]
-        for server, name, gains in self._gains(now):
+        for server, name, gains in self._gains(servers, now):
             counts.update(gains)
             model = server.models.base
             self._speeds[model].add(gains)
@@ -103,11 +113,12 @@ class Engines:
             for model, tokens in (+self.saved_by_model.totals).most_common()
         ]
 
-    def _gains(self, now: float) -> Iterator[tuple[Server, str, Counter[str]]]:
+    def _gains(
+        self, servers: list[Server], now: float
+    ) -> Iterator[tuple[Server, str, Counter[str]]]:
         """For each replica that has been scraped since the last call."""
-        before, self._seen = self._seen, {}
-        for server in self._fleet.servers.values():
-            page, (old, seen_at) = server.page, before.get(server, _UNSEEN)
+        for server in servers:
+            page, (old, seen_at) = server.page, self._seen.get(server, _UNSEEN)
             if self._is_probed(server):
                 self._seen[server] = _PROBED
                 continue

@@ -128,8 +128,7 @@ class StatusPage:
             self._finished.add(records, now)
             self._failed.add(failures_in(records), now)
             yield b""
-        self.engines.sample(time.monotonic())
-        yield b""
+        yield from self.engines.sample_in_parts()
 
     def _is_probed(self, server: Server) -> bool:
         return self._parts.decider.tenants.are_configured and not server.canary_has_run
