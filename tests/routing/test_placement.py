@@ -418,3 +418,11 @@ def test_one_report_closes_the_gate_only_if_a_whole_round_is_waiting(blocked, ha
     replica.slots.observe(4, 0, blocked, 4 + blocked)
     replica.add(64, 0, 0, 0)
     assert rig.dispatcher.gate.has_room(replica, Need(Flow()), 0) is has_room
+
+
+def test_a_simulated_peer_rule_does_not_learn_from_misses_as_we_do(caplog):
+    planned = plan("documents", Size(120_000, working_set=2), 400, rate=1, seed=1)
+    engine = EngineSpec(cache_tokens=60_000, block_tokens=512)
+    outcomes = World(Setup(2, "match-threshold", engine=engine)).run(arrivals_of(planned, 512))
+    assert sum(outcome.lease.cached > outcome.cached for outcome in outcomes) > 100
+    assert "emptied" not in caplog.text

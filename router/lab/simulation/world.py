@@ -28,7 +28,8 @@ from router.routing.queue import Answer, Flow, Job
 from router.routing.replica import Replica
 from router.routing.splitting import SPLIT_ABOVE_TOKENS, book_prefill, unarrived_tokens
 
-POLICIES = (*get_args(PolicyName), *baselines.PEER_RULES, baselines.POOLED)
+_OUR_POLICIES = get_args(PolicyName)
+POLICIES = (*_OUR_POLICIES, *baselines.PEER_RULES, baselines.POOLED)
 
 _SCRAPE_S = 1.0
 _QUEUE_TICK_S = 0.05
@@ -206,9 +207,9 @@ class World:
             self._call(outcome, outcome.lease, outcome.arrival.output_tokens, is_received=True)
             return
         outcome.total_s = now - outcome.at
-        outcome.lease.close(
-            output_tokens=request.output_tokens, now=now, cached_tokens=outcome.cached
-        )
+        # Only our own router corrects its record from what replies report.
+        reported = outcome.cached if self.setup.policy in _OUR_POLICIES else None
+        outcome.lease.close(output_tokens=request.output_tokens, now=now, cached_tokens=reported)
         self.ended(outcome)
 
     def ended(self, outcome: Outcome) -> None:
@@ -275,7 +276,7 @@ class World:
         self._has_room = True
 
     def _scrape(self) -> None:
-        if self.setup.policy not in get_args(PolicyName):
+        if self.setup.policy not in _OUR_POLICIES:
             return
         for router in self.routers:
             for engine, gpu in zip(router.engines, self.gpus.values(), strict=True):
