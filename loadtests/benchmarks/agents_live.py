@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated
@@ -24,7 +25,7 @@ from router.lab.simulation.world import Setup
 from router.lab.workloads.agent_tasks import ClosedLoop, Step, coding_task
 from router.lab.workloads.generators import Size
 from router.prompt.chain import STRIDE
-from router.routing.patience import STREAM_S
+from router.routing.patience import LONGEST_S, STREAM_S
 from tests.rig import vllm
 
 TINY = ["--only warmroute:1:2 --only programs:1:2 --seconds 3"]
@@ -39,14 +40,17 @@ TASK = coding_task(
 )  # within the model's 8,192 tokens
 THINK_S = 1.0
 FIT = 16
+SDK_TIMEOUT_S = 600
 
 _NAMES = {
     "warmroute": "warmroute",
+    "sdk": "warmroute, clients state their timeout",
     "unheld": "warmroute, hold off",
     "smg": "SMG cache_aware",
     "vllm-router": "vllm-router cache_aware",
     "programs": "vllm-router program scheduling",
 }
+_HOLDS_S = {"warmroute": STREAM_S, "sdk": LONGEST_S, "unheld": 0}
 # As its guide recommends, with the true size of the caches, exact counts and calibrated costs.
 _PROGRAM_SCHEDULING = {
     "global_queue": True,
@@ -95,7 +99,7 @@ def started(kind: str, count: int, replicas: list[str]) -> Iterator[list[str]]:
 
 
 async def play(kind: str, urls: list[str], loop: ClosedLoop) -> list[object]:
-    plain = sdk_turns(vllm.MODEL, secrets.token_hex(8), timeout_s=None)
+    plain = sdk_turns(vllm.MODEL, secrets.token_hex(8), SDK_TIMEOUT_S if kind == "sdk" else None)
 
     def with_ids(step: Step) -> client.ScheduledRequest:
         request = plain(step)
@@ -120,26 +124,30 @@ async def play(kind: str, urls: list[str], loop: ClosedLoop) -> list[object]:
 
 
 def simulated(kind: str, count: int, loop: ClosedLoop) -> str:
-    if kind not in ("warmroute", "unheld"):
+    if kind not in _HOLDS_S:
         return ""
-    hold_s = STREAM_S if kind == "warmroute" else 0
-    setup = Setup(REPLICAS, engine=ENGINE, longest_hold_s=hold_s, routers=count)
+    setup = Setup(REPLICAS, engine=ENGINE, longest_hold_s=_HOLDS_S[kind], routers=count)
     return number(run_agents(setup, loop)["turns_per_s"], 1)
 
 
 def main(
-    only: Annotated[list[str] | None, typer.Option(help="KIND:ROUTERS:AGENTS. Repeat it.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="KIND:ROUTERS:AGENTS[:SECONDS]. Repeat it.")
+    ] = None,
     seconds: float = 60,
     seed: int = 1,
 ) -> None:
     every = [f"{k}:{n}:{FIT * x:g}" for k in _NAMES for n in (1, 2) for x in (1, 1.5, 2, 4)]
     rows = []
     with small_fleet() as replicas:
-        for kind, count, agents in (run.split(":") for run in only or every):
-            loop = ClosedLoop(int(agents), TASK, seconds, THINK_S, seed)
+        for kind, count, agents, *own_s in (run.split(":") for run in only or every):
+            loop = ClosedLoop(
+                int(agents), TASK, float(own_s[0]) if own_s else seconds, THINK_S, seed
+            )
             with started(kind, int(count), replicas) as urls:
                 figures = asyncio.run(play(kind, urls, loop))
             rows.append([_NAMES[kind], count, agents, *figures, simulated(kind, int(count), loop)])
+            print(*rows[-1], sep=" | ", file=sys.stderr)
     print_table(
         [
             *(
