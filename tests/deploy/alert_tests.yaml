@@ -155,3 +155,29 @@ tests:
           - exp_labels: {job: r, severity: warning, route: /v1/messages}
             exp_annotations:
               summary: A replica does not honour cache_salt on this route, so tenants cannot use it there. Upgrade vLLM.
+  - interval: 1m
+    input_series:
+      - series: 'warmroute_usage_log_failing{job="r",pod="a"}'
+        values: 0x5 1x2 0x5 1x15
+    alert_rule_test:
+      - {alertname: WarmrouteUsageLogFailing, eval_time: 12m, exp_alerts: []}
+      - alertname: WarmrouteUsageLogFailing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: r, severity: warning}
+            exp_annotations:
+              summary: A router cannot write its usage log, and will lose lines once 200,000 wait. Free its disk, or mend its reader.
+  - interval: 1m
+    input_series:
+      - series: 'warmroute_config_stale{job="r",pod="a"}'
+        values: 1x40
+      - series: 'warmroute_tenants_stale{job="r",pod="a"}'
+        values: 1x20 0x20
+    alert_rule_test:
+      - {alertname: WarmrouteConfigStale, eval_time: 20m, exp_alerts: []}
+      - alertname: WarmrouteConfigStale
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {job: r, severity: warning}
+            exp_annotations:
+              summary: An edit of the config is not in force. The status page names the setting.

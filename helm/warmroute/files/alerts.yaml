@@ -83,3 +83,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A replica does not honour cache_salt on this route, so tenants cannot use it there. Upgrade vLLM.
+      - alert: WarmrouteUsageLogFailing
+        expr: max by (namespace, job) (warmroute_usage_log_failing{job=~".+"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A router cannot write its usage log, and will lose lines once 200,000 wait. Free its disk, or mend its reader.
+      - alert: WarmrouteConfigStale
+        expr: max by (namespace, job) (warmroute_config_stale{job=~".+"}) == 1 unless max by (namespace, job) (warmroute_tenants_stale{job=~".+"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: An edit of the config is not in force. The status page names the setting.
