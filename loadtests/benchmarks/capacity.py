@@ -33,6 +33,7 @@ from router.routing.prices import LEAST_PRICE
 TINY = ["--only unique --seeds 1 --jobs 1 --replicas 2 --requests 100"]
 
 FLEETS = ((8, 230_400), (8, 460_800), (32, 230_400), (32, 460_800))
+IDLE_RATE = 0.05  # requests a second for each replica
 
 
 class Cell(NamedTuple):
@@ -51,6 +52,7 @@ class Ratios(NamedTuple):
     fixed: float  # over our own routing with the prices that version 0.1.0 had, and no hold
     least_load: float | None
     best_rule: str
+    slo_s: float
 
 
 _guesses: dict[str, float] = {}  # a workload's last rate for each replica, to start a search near
@@ -67,8 +69,18 @@ def prepare(cell: Cell) -> tuple[Setup, list[Arrival]]:
     return Setup(replicas=cell.replicas, engine=engine, seed=cell.seed), arrivals_of(planned, 512)
 
 
+def attainable(setup: Setup, arrivals: list[Arrival]) -> Slo:
+    """The default SLO, with longer for a first token if even idle engines would miss it."""
+    for times in (1, 2, 4, 8):
+        slo = Slo(first_token_s=times * Slo.first_token_s)
+        if carries(replace(setup, policy=POOLED), arrivals, IDLE_RATE * setup.replicas, slo):
+            return slo
+    sys.exit(f"Even idle engines miss a first token within {slo.first_token_s:g} s.")
+
+
 def compare(cell: Cell) -> Ratios:
-    (warm, arrivals), slo = prepare(cell), Slo()
+    warm, arrivals = prepare(cell)
+    slo = attainable(warm, arrivals)
     guess = _guesses.get(cell.workload, 3) * cell.replicas
     pooled = capacity(replace(warm, policy=POOLED), arrivals, slo, guess, RESOLUTION**2)
     _guesses[cell.workload] = pooled / cell.replicas
@@ -95,9 +107,8 @@ def compare(cell: Cell) -> Ratios:
         least_load = ours / capacity(
             replace(warm, policy="least-load"), arrivals, slo, ours, RESOLUTION
         )
-    return Ratios(
-        ours / best, ours / pooled, our_p99 / their_p99, ours / fixed, least_load, best_rule
-    )
+    ratios = ours / best, ours / pooled, our_p99 / their_p99, ours / fixed
+    return Ratios(*ratios, least_load, best_rule, slo.first_token_s)
 
 
 def span(values: list[float]) -> str:
@@ -155,9 +166,10 @@ def main(
     for name, group in {**results, "all": found}.items():
         rules = [ratios.best_rule for ratios in group]
         spans = (span([float(r[n] or 0) for r in group]) for n in range(4))
-        rows.append([name, *spans, max(rules, key=rules.count)])
+        slo_s = max(ratios.slo_s for ratios in group)
+        rows.append([name, *spans, max(rules, key=rules.count), f"{slo_s:g}"])
     headings = ["Over the best peer rule", "Over pooled", "p99 first token", "Over fixed prices"]
-    print_table(["", *headings, "Most often best"], rows)
+    print_table(["", *headings, "Most often best", "Longest SLO, s"], rows)
     if unique := [ratios.least_load for ratios in found if ratios.least_load]:
         print(f"Over least-load on unique prompts: {span(unique)}")
     if picture:
