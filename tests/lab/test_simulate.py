@@ -21,7 +21,7 @@ from router.lab.simulation.capacity import (
     times_at,
 )
 from router.lab.simulation.fit import fit_engine
-from router.lab.simulation.world import POLICIES, Setup, World
+from router.lab.simulation.world import POLICIES, Outcome, Setup, World
 from router.lab.workloads.agent_tasks import recorded_task
 from router.lab.workloads.generators import WORKLOADS, Part, Planned, Size, plan
 from router.lab.workloads.trace import read_trace
@@ -200,6 +200,29 @@ def test_a_sweep_prints_its_best_as_a_config_that_loads(warmroute, tmp_path):
     assert (
         "Replicas needed" in warmroute("simulate", "--config", tmp_path / "c.yaml", *options).stdout
     )
+
+
+@pytest.mark.parametrize(
+    ("values", "advised", "said"),
+    [("4,8,16", 8, "which you have now"), ("4,16", 4, "not clearly ahead of miss_cost=16")],
+)
+def test_a_sweep_that_ties_advises_the_setting_in_force(warmroute, values, advised, said):
+    """No prompt is reused, so the price of a miss can make no difference."""
+    run = ("--workload", "unique", "--requests", 150, "--replicas", 1, "--capacity", "--seeds", 1)
+    sweep = ("--sweep", f"miss_cost={values}", "--json")
+    report = json.loads(warmroute("simulate", *run, *sweep).stdout)
+    assert yaml.safe_load(report["config"]) == {"routing": {"miss_cost": advised}}
+    assert said in " ".join(report["notes"])
+
+
+@pytest.mark.parametrize(
+    ("output_tokens", "decoding_s", "is_met"),
+    [(1, 0.001, True), (2, 0.049, True), (2, 0.09, False), (11, 0.49, True), (11, 0.54, False)],
+)
+def test_the_slo_judges_the_gaps_between_tokens(output_tokens, decoding_s, is_met):
+    arrival = arrivals()[0]._replace(output_tokens=output_tokens)
+    outcome = Outcome(arrival, 0, first_token_s=1, total_s=1 + decoding_s)
+    assert Slo(per_token_s=0.05).is_met(outcome) is is_met
 
 
 def test_the_hold_keeps_the_throughput_of_agents_that_overflow_the_caches(warmroute):

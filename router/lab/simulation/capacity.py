@@ -26,8 +26,9 @@ class Slo:
 
     def is_met(self, outcome: Outcome) -> bool:
         decoding_s = outcome.total_s - outcome.first_token_s
+        gaps = outcome.arrival.output_tokens - 1
         in_time = outcome.first_token_s <= self.first_token_s
-        return in_time and decoding_s <= self.per_token_s * outcome.arrival.output_tokens
+        return in_time and (gaps < 1 or decoding_s <= self.per_token_s * gaps)
 
 
 def rate_of(arrivals: list[Arrival]) -> float:

@@ -101,7 +101,7 @@ class Study:
         return changed(self.settings, variant, "--sweep")
 
     def best(self, answers: list[Answer]) -> Answer:
-        """Among those that an operator can configure, if any is."""
+        """Among those that an operator can configure, if any is. A tie is no reason to change."""
 
         def merit(answer: Answer) -> tuple[float, ...]:
             rate = answer.get("capacity", answer.get("turns_per_s", 0))
@@ -116,12 +116,25 @@ class Study:
         best = max(answers, key=merit)
         rivals = [a for a in answers if a is not best and a["policy"] in get_args(PolicyName)]
         is_sized = self.asked.capacity or self.asked.replicas
-        if close := [a for a in rivals if is_sized and _compare(best, a) is None]:
+        close = [a for a in rivals if is_sized and _compare(best, a) is None]
+        if present := next((a for a in (best, *close) if self._changes_nothing(a)), None):
+            if close:
+                self.notes.append(
+                    f"Over these seeds, nothing is clearly ahead of {name_of(present)}, "
+                    "which you have now."
+                )
+            return present
+        if close:
             others = "; ".join(map(name_of, close))
             self.notes.append(
                 f"Over these seeds, {name_of(best)} is not clearly ahead of {others}."
             )
         return best
+
+    def _changes_nothing(self, answer: Answer) -> bool:
+        variant = answer["variant"]
+        is_same_scope = variant.get("scope", self.scope) == self.scope
+        return is_same_scope and self.setup_for(variant) == self.setup_for({})
 
     def snippet(self, answer: dict[str, Any]) -> str:
         """Scope is left out: it is a choice about isolation, not a setting to optimise."""
