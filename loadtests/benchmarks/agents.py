@@ -75,7 +75,7 @@ def row(name: str, answers: Answers, peak: float) -> list[object]:
 
 
 def plot(lines: dict[str, list[Answers]], replicas: int, path: Path) -> None:
-    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    figure = Figure(figsize=(7.5, 4.1), layout="constrained")
     axes = figure.subplots()
     for name, points in lines.items():
         agents, rates = [answers[0]["agents"] for answers in points], list(map(rate, points))
@@ -86,7 +86,7 @@ def plot(lines: dict[str, list[Answers]], replicas: int, path: Path) -> None:
     axes.set_title(f"Turns a second on {replicas} replicas, simulated", loc="left")
     axes.set(xlabel="Agents", xlim=(0, None), ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right", fontsize=9)
+    figure.legend(frameon=False, loc="outside lower center", ncols=2, fontsize=9)
     figure.savefig(path, dpi=110)
 
 

@@ -134,7 +134,7 @@ def main(
     only: Annotated[
         list[str] | None, typer.Option(help="KIND:ROUTERS:AGENTS[:SECONDS]. Repeat it.")
     ] = None,
-    seconds: float = 60,
+    seconds: Annotated[float, typer.Option(help="Several tasks long, as all start at once.")] = 240,
     seed: int = 1,
 ) -> None:
     every = [f"{k}:{n}:{FIT * x:g}" for k in _NAMES for n in (1, 2) for x in (1, 1.5, 2, 4)]
