@@ -218,7 +218,7 @@ class Monitor:
         now = time.monotonic()
         server.note_metrics(page, booked, now)
         if now - began > self._settings.timeout_s:
-            server.note_no_metrics()  # its counters are good, and its gauges are too old
+            server.note_late_metrics()
         else:
             self._scrape_failing = False
 

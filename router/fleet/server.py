@@ -249,6 +249,12 @@ class Server:
         for engine in self.engines.values():
             engine.forget_report()
 
+    def note_late_metrics(self) -> None:
+        """The last page's counters are good, and its gauges are too old."""
+        self.note_no_metrics()
+        for engine in self.engines.values():
+            engine.replica.hides_senders = True
+
     def note_verdict(self, life: int, route: str, verdict: Verdict) -> bool:
         """Says whether it is news. A verdict on an earlier life is dropped."""
         if life != self.life or self.verdicts.get(route) == verdict:

@@ -69,7 +69,7 @@ class Dispatcher:
         """`may_return` says whether a replica that is out of service would meet a constraint."""
         self.placer, self.candidates, self._may_return = placer, candidates, may_return
         self.queue = FairQueue()
-        self.gate = Gate(limits.backlog_s)
+        self.gate = Gate(limits.backlog_s, bounds_wait=limits.max_wait_s is not None)
         self._limits = limits
         self._batch_tokens = 0
         self._overloaded_at = -_CALM_AFTER_S

@@ -56,6 +56,7 @@ class EngineStats:
     def observe(self, report: EngineReport, booked_before: int) -> None:
         """`booked_before` is `booked()` as it stood when the report was asked for."""
         replica = self.replica
+        replica.hides_senders = False
         unbooked = max(0, int(report.running + report.waiting) - max(booked_before, self.booked()))
         # Gauges lag the ledger by a step, so only what two reports in a row show is believed.
         replica.unknown_drift = max(abs(unbooked - self._unbooked), replica.unknown_drift // 2)

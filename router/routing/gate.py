@@ -34,8 +34,8 @@ class Need(NamedTuple):
 
 
 class Gate:
-    def __init__(self, backlog_s: float) -> None:
-        self._backlog_s = backlog_s
+    def __init__(self, backlog_s: float, bounds_wait: bool) -> None:
+        self._backlog_s, self._bounds_wait = backlog_s, bounds_wait
         self.ask_for_report: Callable[[Replica], None] = lambda replica: None
         # The highest class for which another router has requests waiting, where it has any.
         self.peer_priorities: dict[Replica, int] = {}
@@ -44,6 +44,8 @@ class Gate:
         if not replica.requests:
             return True
         flow, batch_tokens = need
+        if replica.hides_senders and not (flow.has_rivals or self._bounds_wait):
+            return True  # holding would order no tenants, and may give our place to others
         depth = _BATCH_DEPTH if batch_tokens and not flow.has_rivals else 1
         most_tokens = depth * max(
             _MIN_BACKLOG_TOKENS, batch_tokens, self._backlog_s * replica.prefill_rate

@@ -35,6 +35,7 @@ class Replica:
         "churn",
         "effective_weight",
         "has_adapters",
+        "hides_senders",
         "hits_matter",
         "incarnation",
         "is_deferring",
@@ -84,6 +85,7 @@ class Replica:
         # Unknown senders have shown for two reports. Acting on the first would draw a whole queue to
         # the replicas whose reports come a moment later.
         self.is_shared = False
+        self.hides_senders = False  # its reports come too late to show who else is sending
         self.unknown_drift = 0  # how much their requests have lately changed between two reports
         self.slots = Slots()
         # These are learnt from its replies.

@@ -157,6 +157,32 @@ async def test_a_batch_of_long_prompts_does_not_take_all_the_room_as_it_comes(st
 
 
 @virtual_time
+@pytest.mark.parametrize(
+    ("config", "recovers", "is_queued"),
+    [
+        ({}, False, False),
+        ({}, True, True),
+        ({"tenants": CLASSES}, False, True),
+        ({"queue": {"max_wait_s": 60}}, False, True),
+    ],
+    ids=["defaults", "timely again", "tenants", "a bound on waiting"],
+)
+async def test_late_metrics_could_hide_other_senders_so_nothing_waits_without_a_reason(
+    stack, config, recovers, is_queued
+):
+    replica = await stack.replica(prefill_tokens_per_s=5000, probe_s={"/metrics": 4})
+    router = await stack.router([replica], **DEFAULTS, **config)
+    await asyncio.sleep(10)
+    if recovers:
+        replica.probe_s = {}
+        await asyncio.sleep(10)
+    batch = (chat(text_of(n, 2000), stream=True) for n in range(40))
+    start(stack, (timed(router, body, "batch") for body in batch))
+    await asyncio.sleep(1)
+    assert bool(router.app.dispatcher.queue) is is_queued
+
+
+@virtual_time
 @pytest.mark.parametrize("metrics_s", [0, 2.5])
 async def test_a_low_class_soon_fills_a_large_engine(stack, metrics_s):
     replica = await stack.replica(step_s=0.02, probe_s={"/metrics": metrics_s})
