@@ -32,12 +32,14 @@ from router.lab.bench.summary import summarise
 from router.lab.display import number, percent, print_table
 from router.lab.statistics import percentiles_ms
 from router.lab.workloads.generators import Planned, Size, plan
+from router.lab.workloads.trace import prompt_tokens
 from tests.rig import vllm
 
 TINY = ["--seconds 0.4 --each 1 --only speed"]
 
 # Requests a second for each prefiller, and a typical prompt's tokens.
 LOADS = (("unique", 2.6, 4500), ("documents", 2.0, 6000), ("chat", 3.0, 4000))
+LONGEST_PROMPT = 8000  # the model takes 8,192 tokens, which long chats outgrow
 LEASE_S = 4
 _TEXT = re.compile(rb'"(?:text|content)": ?("(?:[^"\\]|\\.)+")')
 
@@ -114,6 +116,7 @@ def speed(
         for workload, rate, tokens in loads:
             size = Size(each * cache_tokens, tokens, output_tokens=24, working_set=0.5)
             planned = plan(workload, size, max(2, round(rate * each * seconds)), rate * each, 1)
+            planned = [r for r in planned if prompt_tokens([r]) < LONGEST_PROMPT]
             rows = []
             for name, url in urls.items():
                 before = computed(fleet.decoders)
