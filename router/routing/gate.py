@@ -53,12 +53,16 @@ class Gate:
         # Deferred requests wait for something else, such as an adapter, and others pass them.
         has_backlog = not replica.is_deferring and replica.backlog > most_tokens
         most_requests = self._most_requests(replica, flow, depth, now)
+        gives_way = self.peer_priorities.get(replica, flow.priority) < flow.priority
+        if gives_way:
+            # We learn first that a request of ours has ended, so we would win every spare place.
+            most_requests = min(most_requests, replica.slots.count)
         is_full = replica.requests >= most_requests
         if not (has_backlog or is_full):
             return True
         if has_backlog and replica.has_adapters and not replica.slots.was_full:
             self.ask_for_report(replica)
-        if replica.senders == 1 or self.peer_priorities.get(replica, flow.priority) < flow.priority:
+        if replica.senders == 1 or gives_way:
             return False
         own, unknown = replica.published, replica.other(UNKNOWN_SENDER).requests
         if replica.is_shared and own.requests < unknown * (
