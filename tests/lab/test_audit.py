@@ -121,7 +121,9 @@ async def test_audit_can_push_its_secrets_out_of_the_gpu_cache(stack):
         replica = await stack.replica(cache_tokens=2048, offload_tokens=offload_tokens)
         target = by_salt(replica.url, "simulated", None)
         audit = RouteAudit(stack.http, target, CHAT, 12, 64, fleet_size=1, evict_tokens=2048)
-        assert (await audit.run()).verdict == verdict
+        finding = await audit.run()
+        assert finding.verdict == verdict
+        assert ("--evict-tokens" in finding.reason) is (not offload_tokens)
 
 
 async def test_the_command_checks_each_source_against_a_replica(

@@ -202,6 +202,8 @@ class RouteAudit:
                 break
         if not is_hit or not hits:
             finding.reason = "callers in one cache space got no hit, so a leak could not show"
+            if self.evict_tokens:
+                finding.reason += "; if the replica has no CPU tier, leave out --evict-tokens"
             return
         # A KV store may save too slowly for the trials to see, so one secret is guessed after them.
         early = await self._plant(first, repeats)
