@@ -111,6 +111,7 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
     usual_slots = sum(r.slots.running for r in full) / len(full)
     tokens_per_round = sum(r.request_s * r.prefill_rate for r in full) / len(full)
     usual_held_s = fmean(list(filter(None, map(_held_s, candidates))) or [0])
+    most_slots = max(r.slots.running for r in candidates)
     counts = sure_requests(candidates)
     for index, (replica, requests) in enumerate(zip(candidates, counts, strict=True)):
         unknown, prefill = replica.other(UNKNOWN_SENDER), float(replica.prefill)
@@ -119,6 +120,8 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
             loads[index] -= doubtful / replica.effective_weight
             prefill -= doubtful
         slots = max(replica.slots.running, 0 if replica.slots.is_known else usual_slots)
+        if replica.slots.is_rising:
+            slots = most_slots  # or the last to report would look the largest
         if replica.slots.count < math.inf and not replica.slots.was_full:
             slots = max(slots, replica.slots.count if not replica.is_deferring else 0)
         if requests >= slots:

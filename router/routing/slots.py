@@ -12,6 +12,7 @@ _FIRST_GUESS = 8
 _GROWTH, _GROWTH_STEP = 1.5, 4
 _SAMPLE = 16
 _REPORTS = 16
+_LEVEL_AFTER = 6  # reports; several that were asked for early can fall within one long step
 _DOUBLES_AFTER_S = 0.5  # while a report that was asked for does not come
 
 
@@ -20,6 +21,7 @@ class Slots:
         "_asked_at",
         "_finished",
         "_in_flight",
+        "_rising_for",
         "_running",
         "count",
         "has_round_waiting",
@@ -39,6 +41,7 @@ class Slots:
         # fall when the engine keeps requests waiting only because it is busy with prefill.
         self.running = 1
         self._running: deque[int] = deque([1], _REPORTS)
+        self._rising_for = 0
         self.was_full = False  # at the last report
         self.has_round_waiting = False  # then, as many were blocked as ran, so it cannot go idle
         self.is_known = False  # two reports in a row were full, and the load has not fallen since
@@ -47,8 +50,14 @@ class Slots:
         self._in_flight = 0
         self._asked_at: float | None = None
 
+    @property
+    def is_rising(self) -> bool:
+        """The engine may still have been filling when it showed `running`."""
+        return self._rising_for > 0 and not self.held_s
+
     def observe(self, running: int, deferred: int, blocked: int, in_flight: int) -> None:
         """`blocked` requests wait for capacity. Deferred ones wait for something else."""
+        self._rising_for = _LEVEL_AFTER if running > self.running else self._rising_for - 1
         self._running.append(running)
         self.running = max(1, *self._running)
         if blocked:
