@@ -389,7 +389,7 @@ def test_full_engines_get_a_queue_by_their_pace_and_not_by_their_slots(seconds_e
     assert shares[0] <= placed[rig.replicas[1]] <= shares[1]
 
 
-@pytest.mark.parametrize(("reports", "shares"), [((4, 8), (38, 42)), ((8,) * 8, (8, 14))])
+@pytest.mark.parametrize(("reports", "shares"), [((8, 8), (38, 42)), ((8,) * 8, (8, 14))])
 def test_an_engine_that_is_still_filling_is_not_taken_for_a_small_one(reports, shares):
     rig = Rig(2, "least-load")
     for replica, counts in zip(rig.replicas, ((64,) * 8, reports), strict=True):
