@@ -13,7 +13,7 @@ from router.fleet.sources import Sources
 from router.pacing import Pacer
 from router.prompt.encoder import TokenizerSpec
 from router.routing.constraint import Constraint
-from router.routing.engine_stats import EngineStats, set_effective_weights
+from router.routing.engine_stats import EngineStats, guess_unknown_senders, set_effective_weights
 from router.routing.placement import Placer
 from router.routing.replica import Replica
 
@@ -272,6 +272,7 @@ class Fleet:
                 key = server.models.base, server.endpoint.role == "prefill"
                 alike.setdefault(key, []).extend(server.engines.values())
         for engines in alike.values():
+            guess_unknown_senders(engines)
             set_effective_weights(engines, self._clock(), self._settings.routing.slow_start_s)
 
     def _loading_base(self, name: str) -> str | None:

@@ -130,6 +130,8 @@ class Dispatcher:
             # Room can also mean that no limit is known, or that others' requests entitle us to any
             # number. Neither may draw the whole queue.
             most = _MORE_IF_SHARED if other.replica.is_shared else _MORE_REQUESTS
+            if other.replica.hides_senders:
+                most = 0  # its room says nothing of its load
             here, there = sure_requests((choice.replica, other.replica))
             if there <= here + most or job.flow.is_outranked:
                 choice, held = other, other_held

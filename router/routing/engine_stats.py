@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 from router.routing.churn import Churn, weigh
 from router.routing.prices import LEAST_PRICE, StepTimes
@@ -40,6 +40,7 @@ class EngineStats:
         self.steps = StepTimes()
         self._sampled = EngineReport()
         self._rates: deque[float] = deque(maxlen=_SAMPLES)
+        self.has_report = False
         self._unbooked = 0
 
     @property
@@ -56,7 +57,7 @@ class EngineStats:
     def observe(self, report: EngineReport, booked_before: int) -> None:
         """`booked_before` is `booked()` as it stood when the report was asked for."""
         replica = self.replica
-        replica.hides_senders = False
+        self.has_report, replica.hides_senders, replica.guessed = True, False, None
         unbooked = max(0, int(report.running + report.waiting) - max(booked_before, self.booked()))
         # Gauges lag the ledger by a step, so only what two reports in a row show is believed.
         replica.unknown_drift = max(abs(unbooked - self._unbooked), replica.unknown_drift // 2)
@@ -82,6 +83,7 @@ class EngineStats:
         self.churn.count(report.prefill_tokens)
 
     def forget_report(self) -> None:
+        self.has_report = False
         self._unbooked = self.replica.unknown_drift = 0
         self.replica.is_deferring = self.replica.is_shared = False
         self.replica.slots.forget()
@@ -98,6 +100,16 @@ class EngineStats:
             self._rates.append(tokens / seconds)
             # Sharing a step only ever makes prefill look slower, so the best sample is truest.
             self.replica.prefill_rate = max(self._rates)
+
+
+def guess_unknown_senders(engines: list[EngineStats]) -> None:
+    """Takes replicas with no report to carry the mean load that unknown senders put on the others.
+    They would otherwise look the emptiest to every router."""
+    if silent := [engine.replica for engine in engines if not engine.has_report]:
+        shown = [engine.replica.other(UNKNOWN_SENDER) for engine in engines if engine.has_report]
+        usual = Load(*(round(fmean(part)) for part in zip(*shown, strict=True)))
+        for replica in silent:
+            replica.guessed = usual if usual.requests else None
 
 
 def set_effective_weights(engines: list[EngineStats], now: float, ramp_s: float) -> None:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from router.prompt.chain import WIDTH, Prompt, fingerprint_at
 from router.routing.occupancy import Match
-from router.routing.replica import UNKNOWN_SENDER, Replica
+from router.routing.replica import NO_LOAD, UNKNOWN_SENDER, Replica
 from router.routing.ring import Ring
 
 PolicyName = Literal["warm", "prefix-hash", "least-load", "round-robin"]
@@ -30,6 +30,7 @@ _SAME_PACE = 1.3  # times for which slots are kept that are this close are noise
 _CROWDING_COST = 2000  # for each of them
 
 _requests, _weight = attrgetter("requests"), attrgetter("effective_weight")
+_guessed = attrgetter("guessed")
 _unknown_drift, _churn = attrgetter("unknown_drift"), attrgetter("churn")
 _is_full, _held_s = attrgetter("slots.is_known"), attrgetter("slots.held_s")
 
@@ -90,10 +91,12 @@ class LeastLoad:
             (r.prefill + per_token * r.tokens + per_request * r.requests) / r.effective_weight
             for r in candidates
         ]
+        if any(map(_guessed, candidates)):
+            _add_guesses(loads, candidates, per_token, per_request)
         if full := list(filter(_is_full, candidates)):
             _add_slot_waits(loads, candidates, full)
-        elif is_cold and max(map(_requests, candidates)) > _SPARE_REQUESTS:
-            _add_crowding(loads, candidates)
+        elif is_cold and max(counts := _likely_requests(candidates)) > _SPARE_REQUESTS:
+            _add_crowding(loads, candidates, counts)
         return loads
 
     def cheapest(self, candidates: Sequence[Replica], costs: list[float]) -> Replica:
@@ -103,6 +106,21 @@ class LeastLoad:
         tied = [replica for replica, cost in zip(candidates, costs, strict=True) if cost == lowest]
         self._turn += 1
         return tied[self._turn % len(tied)]
+
+
+def _add_guesses(
+    loads: list[float], candidates: Sequence[Replica], per_token: float, per_request: float
+) -> None:
+    for index, replica in enumerate(candidates):
+        if guessed := replica.guessed:
+            load = guessed.prefill + per_token * guessed.tokens + per_request * guessed.requests
+            loads[index] += load / replica.effective_weight
+
+
+def _likely_requests(candidates: Sequence[Replica]) -> list[int]:
+    if not any(map(_guessed, candidates)):
+        return list(map(_requests, candidates))
+    return [replica.requests + (replica.guessed or NO_LOAD).requests for replica in candidates]
 
 
 def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: list[Replica]) -> None:
@@ -119,6 +137,8 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
             doubtful = (replica.requests - requests) * unknown.prefill / unknown.requests
             loads[index] -= doubtful / replica.effective_weight
             prefill -= doubtful
+        elif replica.guessed:
+            prefill += replica.guessed.prefill
         slots = max(replica.slots.running, 0 if replica.slots.is_known else usual_slots)
         if replica.slots.is_rising:
             slots = most_slots  # or the last to report would look the largest
@@ -136,23 +156,23 @@ def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: lis
 def sure_requests(candidates: Sequence[Replica]) -> Iterable[float]:
     """Each replica's requests, less any difference in unknown senders' that the ages of the reports
     could explain. Two routers with no Redis would otherwise both flock to the oldest report."""
-    doubt = 2 * max(map(_unknown_drift, candidates))
+    doubt, counts = 2 * max(map(_unknown_drift, candidates)), _likely_requests(candidates)
     if not doubt:
-        return map(_requests, candidates)
-    unknown = [replica.other(UNKNOWN_SENDER).requests for replica in candidates]
+        return counts
+    unknown = [(r.guessed or r.other(UNKNOWN_SENDER)).requests for r in candidates]
     usual = sum(unknown) / len(unknown)
     return (
-        replica.requests - max(-doubt, min(doubt, count - usual))
-        for replica, count in zip(candidates, unknown, strict=True)
+        requests - max(-doubt, min(doubt, count - usual))
+        for requests, count in zip(counts, unknown, strict=True)
     )
 
 
-def _add_crowding(loads: list[float], candidates: Sequence[Replica]) -> None:
+def _add_crowding(loads: list[float], candidates: Sequence[Replica], counts: list[int]) -> None:
     """Until an engine shows its limit, any request may be the one that finds no slot. So far more
     requests than the others have is a cost, however few tokens they hold."""
-    usual = sum(map(_requests, candidates)) / sum(map(_weight, candidates))
+    usual = sum(counts) / sum(map(_weight, candidates))
     for index, replica in enumerate(candidates):
-        excess = replica.requests - _CROWDED * usual * replica.effective_weight - _SPARE_REQUESTS
+        excess = counts[index] - _CROWDED * usual * replica.effective_weight - _SPARE_REQUESTS
         if excess > 0:
             loads[index] += excess * _CROWDING_COST
 

@@ -34,6 +34,7 @@ class Replica:
         "capacity_tokens",
         "churn",
         "effective_weight",
+        "guessed",
         "has_adapters",
         "hides_senders",
         "hits_matter",
@@ -86,6 +87,8 @@ class Replica:
         # the replicas whose reports come a moment later.
         self.is_shared = False
         self.hides_senders = False  # its reports come too late to show who else is sending
+        # Their likely load, while it has no report. Health reads the ledger, so this stays out of it.
+        self.guessed: Load | None = None
         self.unknown_drift = 0  # how much their requests have lately changed between two reports
         self.slots = Slots()
         # These are learnt from its replies.

@@ -13,7 +13,12 @@ from router.lab.workloads.generators import Size, plan
 from router.prompt.chain import STRIDE, Prompt
 from router.routing.constraint import Constraint
 from router.routing.dispatch import Dispatcher, QueueLimits
-from router.routing.engine_stats import EngineReport, EngineStats, set_effective_weights
+from router.routing.engine_stats import (
+    EngineReport,
+    EngineStats,
+    guess_unknown_senders,
+    set_effective_weights,
+)
 from router.routing.gate import Need
 from router.routing.outliers import EjectionRules, Outlier
 from router.routing.placement import Placer
@@ -285,6 +290,23 @@ def test_a_scrape_adds_only_load_that_nobody_booked():
     for _ in range(2):
         engine.observe(EngineReport(running=2, waiting=1), booked_before=0)
     assert (engine.replica.requests, engine.replica.slots.was_full) == (3, True)
+
+
+@pytest.mark.parametrize(("slots", "waiting"), [(4, 36), (40, 0)], ids=["full", "with room"])
+def test_a_replica_with_no_report_is_taken_to_have_the_usual_unknown_senders(slots, waiting):
+    rig = Rig(2)
+    shown, silent = engines = [EngineStats(replica) for replica in rig.replicas]
+    for _ in range(8):
+        for engine in engines:
+            engine.observe(EngineReport(slots, waiting), 0)
+    silent.forget_report()
+    guess_unknown_senders(engines)
+    assert silent.replica.requests == 0  # health must not take a guess for work
+    for n in range(40):
+        rig.place((n, 2048))
+    assert shown.replica.own.requests == pytest.approx(20, abs=2)
+    silent.observe(EngineReport(), 0)
+    assert not silent.replica.guessed
 
 
 def test_ejections_grow_to_a_limit():
