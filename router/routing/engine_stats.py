@@ -40,6 +40,7 @@ class EngineStats:
         self.steps = StepTimes()
         self._sampled = EngineReport()
         self._rates: deque[float] = deque(maxlen=_SAMPLES)
+        self.typical_rate = 0.0  # of prefill, with whatever shared its steps
         self.has_report = False
         self._unbooked = 0
 
@@ -100,6 +101,7 @@ class EngineStats:
             self._rates.append(tokens / seconds)
             # Sharing a step only ever makes prefill look slower, so the best sample is truest.
             self.replica.prefill_rate = max(self._rates)
+            self.typical_rate = median(self._rates)
 
 
 def guess_unknown_senders(engines: list[EngineStats]) -> None:
@@ -114,15 +116,20 @@ def guess_unknown_senders(engines: list[EngineStats]) -> None:
 
 def set_effective_weights(engines: list[EngineStats], now: float, ramp_s: float) -> None:
     """Weighs replicas of one model by speed and churn, and a newcomer by its time in service."""
-    rates = [engine.replica.prefill_rate for engine in engines if engine.is_measured]
-    usual = median(rates) if rates else 0
+    measured = [engine for engine in engines if engine.is_measured]
+    usual_best = median([engine.replica.prefill_rate for engine in measured] or [0])
+    usual_typical = median([engine.typical_rate for engine in measured] or [0])
     price = median([e.steps.price for e in engines if e.steps.price] or [LEAST_PRICE])
     settled = []
     for engine in engines:
         replica = engine.replica
         replica.load_price, weight = price, replica.weight
         if engine.is_measured and weight == 1:
-            speed = replica.prefill_rate / usual
+            # A busy engine's best sample is luck and its typical one depends on its load, so only
+            # a difference that both show is believed.
+            speed = median(
+                (replica.prefill_rate / usual_best, engine.typical_rate / usual_typical, 1)
+            )
             if not 1 / _SAME_SPEED < speed < _SAME_SPEED:
                 weight = min(4, max(0.25, speed))
         age_s = math.inf if engine.joined_at is None else now - engine.joined_at

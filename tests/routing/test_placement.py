@@ -248,6 +248,19 @@ def test_load_follows_measured_speed_on_mixed_gpus():
     assert engines[0].replica.prefill_rate == pytest.approx(25_000)
 
 
+@pytest.mark.parametrize(
+    ("first_s", "later_s"), [(1, 1), (0.1, 1), (0.4, 3)], ids=["no luck", "luck", "busier"]
+)
+def test_neither_luck_nor_load_makes_a_gpu_of_the_same_kind_look_different(first_s, later_s):
+    engines = [EngineStats(Replica(name)) for name in "abc"]
+    for engine, times in zip(engines, [(first_s, later_s), (0.4, 1), (0.4, 1)], strict=True):
+        for step in range(1, 12):
+            seconds = times[0] + times[1] * (step - 1)
+            engine.observe(EngineReport(0, 0, 10_000 * step, seconds, step), 0)
+    set_effective_weights(engines, 0, 0)
+    assert [engine.replica.effective_weight for engine in engines] == [1, 1, 1]
+
+
 def churn_after(written, caches=None, joined_at=None):
     engines = [
         EngineStats(Replica(str(n), (caches or {}).get(n, 100_000))) for n in range(len(written))
