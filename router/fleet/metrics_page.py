@@ -74,6 +74,9 @@ class EnginePage:
             prefills=self.values["request_prefill_time_seconds_count"],
             loaded_tokens=sum(self.values[n] for n in ("from_cpu", "from_disk", "from_peer")),
             load_seconds=self.values["kv_offload_load_time_total"],
+            finished=self.values["request_decode_time_seconds_count"],
+            slot_seconds=self.values["request_prefill_time_seconds_sum"]
+            + self.values["request_decode_time_seconds_sum"],
         )
 
 

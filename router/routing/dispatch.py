@@ -10,8 +10,9 @@ from functools import partial
 
 from router.routing.constraint import Candidates, Constraint
 from router.routing.gate import Gate, Need
+from router.routing.loads import sure_requests
 from router.routing.placement import ANSWER_TOKENS, Lease, Placer
-from router.routing.policies import Choice, sure_requests
+from router.routing.policies import Choice
 from router.routing.queue import Answer, FairQueue, Flow, Job, Lane, Refusal
 from router.routing.replica import Replica
 

@@ -30,6 +30,8 @@ class EngineReport:
     token_gaps_s: float = 0
     loaded_tokens: float = 0  # counters of hits in a tier, and of the time taken to load them
     load_seconds: float = 0
+    finished: float = 0  # counters of requests that have ended, and of their time in a slot
+    slot_seconds: float = 0
 
 
 class EngineStats:
@@ -72,6 +74,7 @@ class EngineStats:
         replica.is_deferring = deferred > 0 and not waiting
         in_flight = min(booked_before, self.booked()) + foreign
         replica.slots.observe(int(report.running), int(deferred), waiting, in_flight)
+        replica.slots.note_finished(report.finished, report.slot_seconds)
         size = report.prefill_tokens / report.prefills if report.prefills else 0
         each = int(size) or _TYPICAL_PROMPT_TOKENS
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)

@@ -36,7 +36,7 @@ class Listener(Protocol):
 class Lease:
     """The load that one attempt has booked on one replica."""
 
-    __slots__ = ("_placer", "ahead", "backlog", "booked_at", "cached", "indexed", "is_open", "last_used",
+    __slots__ = ("_placer", "backlog", "booked_at", "cached", "indexed", "is_open", "last_used",
                  "prefill", "prompt", "reason", "replica", "stamp")  # fmt: skip
 
     def __init__(
@@ -52,7 +52,7 @@ class Lease:
         self.prefill = prompt.tokens - self.cached  # these two fall as they are released
         # The occupancy's stamps: of the predicted hit, or 0 if it is not to be judged, and its own.
         self.last_used = self.stamp = 0
-        self.ahead, self.backlog = self.replica.requests, 0
+        self.backlog = 0
         self.is_open = True
 
     def prefilled(self) -> None:
@@ -212,9 +212,7 @@ class Placer:
             return
         if not prompt.tokens:
             return  # it did not run the model, whatever usage its reply quoted
-        replica.note_finished(seconds := (self._now if now is None else now) - lease.booked_at)
-        if replica.slots.was_full:
-            replica.slots.note_finished(seconds, lease.ahead)
+        replica.note_finished((self._now if now is None else now) - lease.booked_at)
         # vLLM frees a request's blocks when it ends, and caches the full ones, output and all.
         named = len(chain) // WIDTH * self.occupancy.stride
         block = replica.block_tokens

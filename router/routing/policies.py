@@ -1,16 +1,15 @@
 """The four policies. Each names its first choice; asked again without it, it names the next."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from operator import attrgetter
-from statistics import fmean
 from typing import Literal, NamedTuple, Protocol
 
 from router.prompt.chain import WIDTH, Prompt, fingerprint_at
+from router.routing.loads import price_loads
 from router.routing.occupancy import Match
-from router.routing.replica import NO_LOAD, UNKNOWN_SENDER, Replica
+from router.routing.replica import Replica
 from router.routing.ring import Ring
 
 PolicyName = Literal["warm", "prefix-hash", "least-load", "round-robin"]
@@ -24,15 +23,8 @@ _HOME_SLACK = 0.1
 # The most that churn can change a cost, per token of the prompt and again per new token. That is
 # about the load of one such request, so churn breaks ties and cannot outweigh real load.
 _MOST_CHURN = 0.15
-# A replica is crowded by the requests that it has beyond this much of its part, and these few more.
-_CROWDED, _SPARE_REQUESTS = 1.02, 2
-_SAME_PACE = 1.3  # times for which slots are kept that are this close are noise
-_CROWDING_COST = 2000  # for each of them
 
-_requests, _weight = attrgetter("requests"), attrgetter("effective_weight")
-_guessed = attrgetter("guessed")
-_unknown_drift, _churn = attrgetter("unknown_drift"), attrgetter("churn")
-_is_full, _held_s = attrgetter("slots.is_known"), attrgetter("slots.held_s")
+_churn = attrgetter("churn")
 
 
 @dataclass(frozen=True)
@@ -84,20 +76,9 @@ class LeastLoad:
     def loads(
         self, candidates: Sequence[Replica], per_request: float = 0, is_cold: bool = True
     ) -> list[float]:
-        """Crowding is only a precaution, and not worth a cache hit, so it counts only `is_cold`."""
         if (per_token := self._tuning.in_flight_cost) is None:
             per_token = candidates[0].load_price
-        loads = [
-            (r.prefill + per_token * r.tokens + per_request * r.requests) / r.effective_weight
-            for r in candidates
-        ]
-        if any(map(_guessed, candidates)):
-            _add_guesses(loads, candidates, per_token, per_request)
-        if full := list(filter(_is_full, candidates)):
-            _add_slot_waits(loads, candidates, full)
-        elif is_cold and max(counts := _likely_requests(candidates)) > _SPARE_REQUESTS:
-            _add_crowding(loads, candidates, counts)
-        return loads
+        return price_loads(candidates, per_token, per_request, is_cold)
 
     def cheapest(self, candidates: Sequence[Replica], costs: list[float]) -> Replica:
         lowest = min(costs)
@@ -106,75 +87,6 @@ class LeastLoad:
         tied = [replica for replica, cost in zip(candidates, costs, strict=True) if cost == lowest]
         self._turn += 1
         return tied[self._turn % len(tied)]
-
-
-def _add_guesses(
-    loads: list[float], candidates: Sequence[Replica], per_token: float, per_request: float
-) -> None:
-    for index, replica in enumerate(candidates):
-        if guessed := replica.guessed:
-            load = guessed.prefill + per_token * guessed.tokens + per_request * guessed.requests
-            loads[index] += load / replica.effective_weight
-
-
-def _likely_requests(candidates: Sequence[Replica]) -> list[int]:
-    if not any(map(_guessed, candidates)):
-        return list(map(_requests, candidates))
-    return [replica.requests + (replica.guessed or NO_LOAD).requests for replica in candidates]
-
-
-def _add_slot_waits(loads: list[float], candidates: Sequence[Replica], full: list[Replica]) -> None:
-    """Prices the wait for a slot. What the full replicas have shown is taken to hold for all, or
-    one would look free only because it has not been measured yet."""
-    usual_slots = sum(r.slots.running for r in full) / len(full)
-    tokens_per_round = sum(r.request_s * r.prefill_rate for r in full) / len(full)
-    usual_held_s = fmean(list(filter(None, map(_held_s, candidates))) or [0])
-    most_slots = max(r.slots.running for r in candidates)
-    counts = sure_requests(candidates)
-    for index, (replica, requests) in enumerate(zip(candidates, counts, strict=True)):
-        unknown, prefill = replica.other(UNKNOWN_SENDER), float(replica.prefill)
-        if unknown.requests:
-            doubtful = (replica.requests - requests) * unknown.prefill / unknown.requests
-            loads[index] -= doubtful / replica.effective_weight
-            prefill -= doubtful
-        elif replica.guessed:
-            prefill += replica.guessed.prefill
-        slots = max(replica.slots.running, 0 if replica.slots.is_known else usual_slots)
-        if replica.slots.is_rising:
-            slots = most_slots  # or the last to report would look the largest
-        if replica.slots.count < math.inf and not replica.slots.was_full:
-            slots = max(slots, replica.slots.count if not replica.is_deferring else 0)
-        if requests >= slots:
-            # Requests that wait for prefill look the same, and that wait has been counted.
-            wait = (requests - slots + 1) / slots * tokens_per_round
-            # Where prefill is the limit, an engine with more slots only keeps each for longer.
-            pace = replica.slots.held_s / usual_held_s if replica.slots.held_s else 1
-            wait *= 1 if 1 / _SAME_PACE < pace < _SAME_PACE else pace
-            loads[index] += max(0, wait - prefill)
-
-
-def sure_requests(candidates: Sequence[Replica]) -> Iterable[float]:
-    """Each replica's requests, less any difference in unknown senders' that the ages of the reports
-    could explain. Two routers with no Redis would otherwise both flock to the oldest report."""
-    doubt, counts = 2 * max(map(_unknown_drift, candidates)), _likely_requests(candidates)
-    if not doubt:
-        return counts
-    unknown = [(r.guessed or r.other(UNKNOWN_SENDER)).requests for r in candidates]
-    usual = sum(unknown) / len(unknown)
-    return (
-        requests - max(-doubt, min(doubt, count - usual))
-        for requests, count in zip(counts, unknown, strict=True)
-    )
-
-
-def _add_crowding(loads: list[float], candidates: Sequence[Replica], counts: list[int]) -> None:
-    """Until an engine shows its limit, any request may be the one that finds no slot. So far more
-    requests than the others have is a cost, however few tokens they hold."""
-    usual = sum(counts) / sum(map(_weight, candidates))
-    for index, replica in enumerate(candidates):
-        excess = counts[index] - _CROWDED * usual * replica.effective_weight - _SPARE_REQUESTS
-        if excess > 0:
-            loads[index] += excess * _CROWDING_COST
 
 
 class PrefixHash:

@@ -7,6 +7,7 @@ least what it has been sent, so the estimate then grows, as TCP's window does.
 
 import math
 from collections import deque
+from statistics import fmean
 
 _FIRST_GUESS = 8
 _GROWTH, _GROWTH_STEP = 1.5, 4
@@ -19,10 +20,11 @@ _DOUBLES_AFTER_S = 0.5  # while a report that was asked for does not come
 class Slots:
     __slots__ = (
         "_asked_at",
-        "_finished",
+        "_full_for",
         "_in_flight",
         "_rising_for",
         "_running",
+        "_totals",
         "count",
         "has_round_waiting",
         "held_s",
@@ -41,12 +43,12 @@ class Slots:
         # fall when the engine keeps requests waiting only because it is busy with prefill.
         self.running = 1
         self._running: deque[int] = deque([1], _REPORTS)
-        self._rising_for = 0
+        self._rising_for = self._full_for = 0
         self.was_full = False  # at the last report
         self.has_round_waiting = False  # then, as many were blocked as ran, so it cannot go idle
         self.is_known = False  # two reports in a row were full, and the load has not fallen since
-        self.held_s = 0.0  # how long a request has lately kept its slot; 0 until several have
-        self._finished: list[float] = []
+        self.held_s = 0.0  # how long it lately takes to finish `running` requests; 0 until known
+        self._totals: deque[tuple[float, float]] = deque()
         self._in_flight = 0
         self._asked_at: float | None = None
 
@@ -58,6 +60,7 @@ class Slots:
     def observe(self, running: int, deferred: int, blocked: int, in_flight: int) -> None:
         """`blocked` requests wait for capacity. Deferred ones wait for something else."""
         self._rising_for = _LEVEL_AFTER if running > self.running else self._rising_for - 1
+        self._full_for = self._full_for + 1 if blocked else 0
         self._running.append(running)
         self.running = max(1, *self._running)
         if blocked:
@@ -77,12 +80,20 @@ class Slots:
         self.has_round_waiting = blocked >= max(self.count, _FIRST_GUESS)
         self.was_full, self._in_flight, self._asked_at = blocked > 0, in_flight, None
 
-    def note_finished(self, seconds: float, ahead: int) -> None:
-        """For a request at a full engine, which had so many `ahead` of it when it was sent."""
-        self._finished.append(seconds * min(1, self.running / (ahead + 1)))
-        if len(self._finished) == _SAMPLE:
-            self.held_s = sum(self._finished) / _SAMPLE
-            del self._finished[: _SAMPLE // 4]
+    def note_finished(self, requests: float, seconds: float) -> None:
+        """The engine's own totals of requests that have ended, and of their time in a slot. Our
+        own timings would mislead, since requests pass those that wait for an adapter."""
+        totals = self._totals
+        if not self.was_full or (totals and requests < totals[-1][0]):
+            totals.clear()
+        if not totals or requests > totals[-1][0]:
+            totals.append((requests, seconds))
+        while len(totals) > 1 and requests - totals[1][0] >= _SAMPLE:
+            totals.popleft()
+        if (sample := requests - totals[0][0]) >= _SAMPLE:
+            # Where prefill is the limit, fewer than `running` are in use most of the time.
+            in_use = fmean(list(self._running)[-self._full_for :]) or 1
+            self.held_s = (seconds - totals[0][1]) / sample * self.running / in_use
 
     def doubt(self, now: float) -> float:
         """Notes that the count holds a request back with no proof that the engine is full. Gives a

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from router.api.events import KEEP_ALIVE
+from router.fleet.metrics_page import parse_metrics
 from router.lab.workloads.words import text_of
 from tests.rig import vllm
 from tests.rig.stack import CHAT, chat, until
@@ -70,6 +71,22 @@ async def test_a_deferred_adapter_request_holds_nobody_else_back(stack, servers,
         assert is_whole(await router.post(fresh(2))) and not deferred.done()
         assert await router.metric("queue_wait_seconds_count") == 0
     assert is_whole(await deferred)
+
+
+async def test_an_engine_reports_how_long_its_requests_kept_their_slots(stack, servers, route):
+    router = await route(servers[1:2])
+
+    async def report():
+        async with stack.http.get(f"{servers[1]}/metrics") as reply:
+            return parse_metrics(await reply.text()).engines[0].report()
+
+    before = await report()
+    assert is_whole(await router.post(fresh(9, max_tokens=50)))
+    after = await report()
+    assert after.finished == before.finished + 1
+    gaps_s = after.token_gaps_s - before.token_gaps_s
+    prefill_s = after.prefill_seconds - before.prefill_seconds
+    assert after.slot_seconds - before.slot_seconds == pytest.approx(prefill_s + gaps_s, rel=0.01)
 
 
 async def test_past_prefill_does_not_outweigh_present_load(stack, servers, route):

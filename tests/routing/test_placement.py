@@ -411,17 +411,50 @@ def test_time_spent_idle_earns_credit_for_a_short_burst_only(busy):
 
 
 @pytest.mark.parametrize(
-    ("seconds_each", "shares"), [((0.4, 0.4), (30, 50)), ((0.1, 0.4), (10, 22))]
+    ("slot_counts", "seconds_each", "shares"),
+    [
+        ((16, 4), (0.4, 0.4), (30, 50)),
+        ((16, 4), (0.1, 0.4), (10, 22)),
+        ((12, 8), (0.4, 0.4), (37, 43)),
+    ],
 )
-def test_full_engines_get_a_queue_by_their_pace_and_not_by_their_slots(seconds_each, shares):
+def test_full_engines_get_a_queue_by_their_pace_and_not_by_their_slots(
+    slot_counts, seconds_each, shares
+):
     rig = Rig(2, "least-load")
-    for replica, slots, each in zip(rig.replicas, (16, 4), seconds_each, strict=True):
-        for _ in range(2):
+    for replica, slots, each in zip(rig.replicas, slot_counts, seconds_each, strict=True):
+        for finished in (0, 10, 20):
             replica.slots.observe(slots, 0, 20, slots + 20)
-        for ahead in range(20, 40):
-            replica.slots.note_finished((ahead + 1) * each, ahead)
+            replica.slots.note_finished(finished, finished * slots * each)
     placed = Counter(rig.place((n, 64)).replica for n in range(80))
     assert shares[0] <= placed[rig.replicas[1]] <= shares[1]
+
+
+def test_the_pace_of_a_full_engine_counts_the_slots_that_it_really_uses():
+    slots = Replica("r").slots
+    slots.observe(1, 0, 0, 1)
+    for report, running in enumerate((12, 6, 6, 8)):
+        slots.observe(running, 0, 20, running + 20)
+        slots.note_finished(8 * report, 2 * 8 * report)
+    assert slots.running / slots.held_s == 8 / 2
+
+
+def test_requests_that_end_while_an_engine_has_room_do_not_set_its_pace():
+    slots = Replica("r").slots
+    for finished in (0, 50, 100):
+        slots.observe(4, 0, 0, 4)
+        slots.note_finished(finished, finished)
+    assert not slots.held_s
+
+
+def test_unknown_senders_that_one_replica_has_shown_first_do_not_drive_a_batch_to_another():
+    rig = Rig(2)
+    for replica, counts in zip(rig.replicas, ((0, 60, 60), (0, 0, 60)), strict=True):
+        engine = EngineStats(replica)
+        for count in counts:
+            engine.observe(EngineReport(min(4, count), max(0, count - 4)), 0)
+    placed = Counter(rig.place((n, 2048)).replica for n in range(80))
+    assert placed[rig.replicas[0]] == pytest.approx(40, abs=2)
 
 
 @pytest.mark.parametrize(("reports", "shares"), [((8, 8), (38, 42)), ((8,) * 8, (8, 14))])
