@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from statistics import median
+from collections.abc import Coroutine
+from statistics import fmean, median
+from typing import Any, TypeVar
 
 import typer
 
@@ -15,27 +17,48 @@ from tests.rig.virtual_time import VirtualTimeLoop
 
 TINY = ["--seeds 1"]
 
+ORDERS = 8  # in which a slow batch is played, since which request ends last is partly luck
+
+T = TypeVar("T")
+
+
+def in_virtual_time(play: Coroutine[Any, Any, T]) -> T:
+    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
+        return runner.run(play)
+
 
 def main(first: int = 0, seeds: int = 300) -> None:
     logging.disable(logging.WARNING)
-    ratios, lost = [], 0
+    ratios, means, lucks, lost = [], [], [], 0
     with scratch() as folder:
-        encoder = Encoder(find_tokenizer(str(folder), ModelSettings()))
+        parts = folder, folder, Encoder(find_tokenizer(str(folder), ModelSettings()))
         for seed in range(first, first + seeds):
-            with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
-                missing, ratio = runner.run(differential.compare(seed, folder, folder, encoder))
+            missing, ratio = in_virtual_time(differential.compare(seed, *parts))
             ratios.append(ratio)
-            lost += len(missing)
+            if luck := in_virtual_time(differential.luck(seed, *parts)):
+                lucks.append(luck)
             if missing or ratio > differential.ALLOWED:
-                case = differential.scenario(seed)
+                plays = [(missing, ratio)] + [
+                    in_virtual_time(differential.compare(seed, *parts, order))
+                    for order in range(1, ORDERS)
+                ]
+                lost += (lost_here := sum(len(missing) for missing, _ in plays))
+                means.append(fmean(ratio for _, ratio in plays))
                 print(
-                    f"Seed {seed}: lost {len(missing)}, took {ratio:.3f} times: {case}", flush=True
+                    f"Seed {seed}: lost {lost_here}, took {ratio:.3f} times, and {means[-1]:.3f} over "
+                    f"{ORDERS} orders: {differential.scenario(seed)}",
+                    flush=True,
                 )
-    slower = sum(ratio > differential.ALLOWED for ratio in ratios)
     print(
-        f"{seeds} fleets: {lost} requests lost, {slower} batches over 5% longer. Time over round "
-        f"robin's: {min(ratios):.2f} at best, median {median(ratios):.2f}, {max(ratios):.2f} at worst."
+        f"{seeds} fleets: {lost} requests lost. Time over round robin's: {min(ratios):.2f} at best, "
+        f"median {median(ratios):.2f}, {max(ratios):.2f} at worst.\n"
+        f"Over 5% longer: {count_slow(ratios)}, and {count_slow(means)} in the mean of {ORDERS} orders.\n"
+        f"Round robin against itself in another order: {count_slow(lucks)} of {len(lucks)}."
     )
+
+
+def count_slow(ratios: list[float]) -> int:
+    return sum(ratio > differential.ALLOWED for ratio in ratios)
 
 
 if __name__ == "__main__":

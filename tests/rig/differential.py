@@ -52,7 +52,8 @@ _SHOWN = (
 )
 
 
-def scenario(seed):
+def scenario(seed, order=0):
+    """Another `order` gives the same fleet and requests, shuffled."""
     rng = random.Random(seed)
 
     def sometimes(chance, *choices):
@@ -100,6 +101,8 @@ def scenario(seed):
         }
         for n in range(count)
     ]
+    if order:
+        random.Random(order).shuffle(bodies)
     at_once = rng.choice((count, count, count // 2, count // 5))
     return Scenario(
         replicas,
@@ -165,9 +168,9 @@ async def _play(stack, case, through_routers, only=None):
     return completed, seconds
 
 
-async def compare(seed, folder, tokenizer, encoder):
+async def compare(seed, folder, tokenizer, encoder, order=0):
     """The requests that only round robin completed, and our time over its time for the same work."""
-    case = scenario(seed)
+    case = scenario(seed, order)
 
     async def play(through_routers, only=None):
         random.seed(seed)  # the routers' probes have jitter
@@ -179,3 +182,17 @@ async def compare(seed, folder, tokenizer, encoder):
     if theirs < ours:
         _, our_s = await play(True, only=theirs)
     return theirs - ours, our_s / their_s if theirs else 1
+
+
+async def luck(seed, folder, tokenizer, encoder):
+    """Round robin's time over its own for the same requests in another order. None if it fails
+    some, since the order would then change the work."""
+    seconds = []
+    for order in (0, 1):
+        case = scenario(seed, order)
+        async with Stack(folder, tokenizer, encoder) as stack:
+            completed, took_s = await _play(stack, case, through_routers=False)
+        if len(completed) < len(case.bodies):
+            return None
+        seconds.append(took_s)
+    return seconds[1] / seconds[0]
