@@ -22,7 +22,7 @@ _COLD = ("ring", "least_load", "no_prefix")
 _OVERTAKEN_FOR = 4  # times a request's own prefill time
 _BATCH_EACH = 4  # a lane with this many jobs for each replica is a batch, as is one that is late
 _CALM_AFTER_S = 1.0
-_MORE_REQUESTS, _MORE_IF_SHARED = 8, 2
+_MORE_REQUESTS = 2
 # A longer pass would hold up the streams.
 _ANSWERS_PER_PASS, _REPLICAS_PER_PASS, _LANES_WITHOUT_ROOM = 16, 1000, 64
 
@@ -129,12 +129,10 @@ class Dispatcher:
             with_room = list(filter(has_room, candidates))
             other, other_held = self.placer.choose(job.prompt, with_room or candidates)
             # Room can also mean that no limit is known, or that others' requests entitle us to any
-            # number. Neither may draw the whole queue.
-            most = _MORE_IF_SHARED if other.replica.is_shared else _MORE_REQUESTS
-            if other.replica.hides_senders:
-                most = 0  # its room says nothing of its load
+            # number. Neither may draw the whole queue, so only proven room counts in full.
+            most = 0 if other.replica.hides_senders else _MORE_REQUESTS
             here, there = sure_requests((choice.replica, other.replica))
-            if there <= here + most or job.flow.is_outranked:
+            if there <= max(here + most, other.replica.window.proven) or job.flow.is_outranked:
                 choice, held = other, other_held
         if job.is_pinned:
             choice = Choice(choice.replica, "pinned")

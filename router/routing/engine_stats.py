@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from router.routing.churn import Churn, weigh
+from router.routing.placement import ANSWER_TOKENS
 from router.routing.prices import LEAST_PRICE, StepTimes
 from router.routing.replica import UNKNOWN_SENDER, Load, Replica
 
@@ -32,6 +33,7 @@ class EngineReport:
     load_seconds: float = 0
     finished: float = 0  # counters of requests that have ended, and of their time in a slot
     slot_seconds: float = 0
+    steps: float = 0  # a counter of those that gave any token
 
 
 class EngineStats:
@@ -45,6 +47,10 @@ class EngineStats:
         self.typical_rate = 0.0  # of prefill, with whatever shared its steps
         self.has_report = False
         self._unbooked = 0
+        self._is_unused = False  # by any router that we hear from, at the last report
+        self._last = EngineReport()
+        self._batch = 0  # the mean number of requests in its latest steps
+        self._turnover = 0.0  # and of those that ended in one
 
     @property
     def is_measured(self) -> bool:
@@ -61,11 +67,8 @@ class EngineStats:
         """`booked_before` is `booked()` as it stood when the report was asked for."""
         replica = self.replica
         self.has_report, replica.hides_senders, replica.guessed = True, False, None
-        unbooked = max(0, int(report.running + report.waiting) - max(booked_before, self.booked()))
-        # Gauges lag the ledger by a step, so only what two reports in a row show is believed.
-        replica.unknown_drift = max(abs(unbooked - self._unbooked), replica.unknown_drift // 2)
-        foreign, self._unbooked = min(unbooked, self._unbooked), unbooked
-        replica.is_shared = foreign > 0 and replica.other(UNKNOWN_SENDER).requests > 0
+        has_stepped = self._learn_steps(report)
+        foreign = self._count_foreign(int(report.running + report.waiting), booked_before)
         deferred = report.deferred
         if deferred is None:
             # Any of them may be waiting for room among the loaded adapters.
@@ -73,10 +76,12 @@ class EngineStats:
         waiting = max(0, int(report.waiting - deferred))
         replica.is_deferring = deferred > 0 and not waiting
         in_flight = min(booked_before, self.booked()) + foreign
-        replica.slots.observe(int(report.running), int(deferred), waiting, in_flight)
+        # The gauge leaves out requests that ended in its step: for embeddings, all of them.
+        running = max(int(report.running), self._batch)
+        replica.slots.observe(running, int(deferred), waiting, in_flight, has_stepped)
         replica.slots.note_finished(report.finished, report.slot_seconds)
-        size = report.prefill_tokens / report.prefills if report.prefills else 0
-        each = int(size) or _TYPICAL_PROMPT_TOKENS
+        replica.window.observe(replica.slots.running, int(deferred), waiting > 0, in_flight)
+        each = self._usual_prefill(report)
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)
         replica.set_other(UNKNOWN_SENDER, load)
         self._learn_rate(report)
@@ -91,8 +96,44 @@ class EngineStats:
         self._unbooked = self.replica.unknown_drift = 0
         self.replica.is_deferring = self.replica.is_shared = False
         self.replica.slots.forget()
+        self.replica.window.forget()
         self.replica.set_other(UNKNOWN_SENDER, Load())
         self.churn.count(None)
+
+    def _usual_prefill(self, report: EngineReport) -> int:
+        """A guess far from the truth would send a whole queue to the first replica to correct it."""
+        if report.prefills:
+            size = report.prefill_tokens / report.prefills
+        else:
+            own = self.replica.own
+            size = own.tokens / own.requests - ANSWER_TOKENS if own.requests else 0
+        return int(size) if size >= 1 else _TYPICAL_PROMPT_TOKENS
+
+    def _learn_steps(self, report: EngineReport) -> bool:
+        """Says whether any step has ended since the last report."""
+        last, self._last = self._last, report
+        if (steps := report.steps - last.steps) > 0:
+            ended = max(0, report.finished - last.finished)
+            self._batch = round((report.token_gaps - last.token_gaps + ended) / steps)
+            self._turnover = ended / steps
+        elif not (report.running or report.waiting):
+            self._batch = 0
+        return steps > 0
+
+    def _count_foreign(self, shown: int, booked_before: int) -> int:
+        """The requests of unknown senders. Gauges lag the ledger, so a change needs two reports."""
+        replica, booked = self.replica, max(booked_before, self.booked())
+        believed = replica.other(UNKNOWN_SENDER).requests
+        # Ours from the last two steps are booked and not yet shown, so they can hide as many.
+        hidden = min(booked, math.ceil(2 * self._turnover))
+        unbooked = max(0, shown - booked, min(believed, shown - booked + hidden))
+        replica.unknown_drift = max(abs(unbooked - self._unbooked), replica.unknown_drift // 2)
+        foreign, self._unbooked = sorted((unbooked, self._unbooked, believed))[1], unbooked
+        was_unused, self._is_unused = self._is_unused, not booked
+        if was_unused and self._is_unused:  # none of them can be ours
+            foreign = believed = unbooked
+        replica.is_shared = foreign > 0 and believed > 0
+        return foreign
 
     def _learn_rate(self, report: EngineReport) -> None:
         tokens = report.prefill_tokens - self._sampled.prefill_tokens

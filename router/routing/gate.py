@@ -3,7 +3,8 @@
 Holding a request in the router buys two things: an order between tenants, and a later and better
 choice of replica. Neither is worth an idle engine, so each engine is kept a little ahead, and a
 request is held only on evidence that its engine could not start it. There are two kinds: prompts
-that were sent and have had no first token, and slots that the engine reports to be full.
+that were sent and have had no first token, and slots that the engine reports to be full. The rest
+of a sudden burst also waits a moment, for that evidence to come.
 
 Others' requests are no such evidence, since an engine serves whoever is in its queue. A router
 that is using less than its part of a busy engine still sends.
@@ -19,6 +20,8 @@ from router.routing.replica import UNKNOWN_SENDER, Replica
 _MIN_BACKLOG_TOKENS = 2048
 _MIN_SPARE_REQUESTS = 2
 _BATCH_DEPTH = 4
+# For a batch, two steps of a large GPU: the next one is filled before this one gives a first token.
+_MIN_BATCH_TOKENS = 2 * 8192
 # With no tenants to order, holding only gives our place to those who go round the router. Being
 # this many times their number in the engine costs us 3% of it at most.
 _TIMES_UNKNOWN = 32
@@ -47,8 +50,9 @@ class Gate:
         if replica.hides_senders and not (flow.has_rivals or self._bounds_wait):
             return True  # holding would order no tenants, and may give our place to others
         depth = _BATCH_DEPTH if batch_tokens and not flow.has_rivals else 1
+        least_tokens = _MIN_BACKLOG_TOKENS if depth == 1 else _MIN_BATCH_TOKENS / depth
         most_tokens = depth * max(
-            _MIN_BACKLOG_TOKENS, batch_tokens, self._backlog_s * replica.prefill_rate
+            least_tokens, batch_tokens, self._backlog_s * replica.prefill_rate
         )
         # Deferred requests wait for something else, such as an adapter, and others pass them.
         has_backlog = not replica.is_deferring and replica.backlog > most_tokens
@@ -75,10 +79,13 @@ class Gate:
 
     def _most_requests(self, replica: Replica, flow: Flow, depth: int, now: float) -> float:
         """A request that a higher class may have to pass is sent only on evidence of a slot. Any
-        other is sent unless there is evidence of none."""
+        other is sent within the window, unless there is evidence of none."""
         slots = replica.slots
         if not (slots.is_known or slots.has_round_waiting or flow.is_outranked):
-            return float("inf")
+            if replica.requests >= replica.window.size:
+                self.ask_for_report(replica)
+                replica.window.press(now)
+            return replica.window.size
         count = slots.count
         # A whole round is enough even if all its running requests end in one step.
         rounds = 1 if depth > 1 else min(1, self._backlog_s / replica.request_s)

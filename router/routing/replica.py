@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from router.routing.prices import LEAST_PRICE
 from router.routing.slots import Slots
+from router.routing.window import Window
 
 DEFAULT_CACHE_TOKENS = 262_144  # for a replica that does not report its cache size
 DEFAULT_PREFILL_TOKENS_PER_S = 20_000.0  # until a replica has shown its own
@@ -56,6 +57,7 @@ class Replica:
         "tokens",
         "unknown_drift",
         "weight",
+        "window",
     )
 
     def __init__(
@@ -91,6 +93,7 @@ class Replica:
         self.guessed: Load | None = None
         self.unknown_drift = 0  # how much their requests have lately changed between two reports
         self.slots = Slots()
+        self.window = Window()
         # These are learnt from its replies.
         self.hits_matter = True  # most of the time only misses do, which spares each hit a call
         self.times_emptied = 0
@@ -127,6 +130,7 @@ class Replica:
         self.backlog += backlog
 
     def note_finished(self, seconds: float) -> None:
+        self.window.note_finished()
         if self._finished < _RECENT_REQUESTS:
             self._finished += 1
         self.request_s += (max(seconds, 0.001) - self.request_s) / self._finished

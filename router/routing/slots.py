@@ -14,17 +14,21 @@ _GROWTH, _GROWTH_STEP = 1.5, 4
 _SAMPLE = 16
 _REPORTS = 16
 _LEVEL_AFTER = 6  # reports; several that were asked for early can fall within one long step
+# Reports. When many requests end together, those sent in their place show only two steps later.
+_FREE_AFTER = 4
 _DOUBLES_AFTER_S = 0.5  # while a report that was asked for does not come
 
 
 class Slots:
     __slots__ = (
         "_asked_at",
+        "_free_for",
         "_full_for",
         "_in_flight",
         "_rising_for",
         "_running",
         "_totals",
+        "_unseen",
         "count",
         "has_round_waiting",
         "held_s",
@@ -43,7 +47,8 @@ class Slots:
         # fall when the engine keeps requests waiting only because it is busy with prefill.
         self.running = 1
         self._running: deque[int] = deque([1], _REPORTS)
-        self._rising_for = self._full_for = 0
+        self._rising_for = self._full_for = self._free_for = 0
+        self._unseen = 0
         self.was_full = False  # at the last report
         self.has_round_waiting = False  # then, as many were blocked as ran, so it cannot go idle
         self.is_known = False  # two reports in a row were full, and the load has not fallen since
@@ -57,15 +62,27 @@ class Slots:
         """The engine may still have been filling when it showed `running`."""
         return self._rising_for > 0 and not self.held_s
 
-    def observe(self, running: int, deferred: int, blocked: int, in_flight: int) -> None:
+    def observe(
+        self, running: int, deferred: int, blocked: int, in_flight: int, has_stepped: bool = False
+    ) -> None:
         """`blocked` requests wait for capacity. Deferred ones wait for something else."""
-        self._rising_for = _LEVEL_AFTER if running > self.running else self._rising_for - 1
+        if running > self.running:
+            self._rising_for = _LEVEL_AFTER
+        elif has_stepped and blocked and self.was_full:
+            self._rising_for = 0  # it had a step in which to start more, and did not
+        else:
+            self._rising_for -= 1
         self._full_for = self._full_for + 1 if blocked else 0
+        self._free_for = 0 if blocked else self._free_for + 1
         self._running.append(running)
         self.running = max(1, *self._running)
+        unseen = in_flight - running - deferred - blocked
+        outside, self._unseen = max(0, min(unseen, self._unseen)), unseen
         if blocked:
-            # Requests that are in flight and not in the engine at all take no slot either.
-            fitting = max(1, running + deferred, in_flight - blocked)
+            # Requests that stay outside the engine take no slot either. Those just sent will, and
+            # count only in place of some that have ended.
+            replaced = min(in_flight - blocked, self.running + deferred)
+            fitting = max(1, running + deferred + outside, replaced)
             is_filling = self.was_full and fitting > 1.1 * self.count + 1
             self.is_known = (self.is_known or self.was_full) and not is_filling
             self.count = fitting
@@ -74,8 +91,7 @@ class Slots:
             taken = max(running + deferred, min(in_flight, self._in_flight))
             self.is_known = self.is_known and in_flight >= self.count
             before = _FIRST_GUESS if self.count == math.inf else self.count
-            # One report can fall just after many requests have ended together, and proves nothing.
-            if not (self.was_full and self.is_known):
+            if not self.is_known or running + deferred > before or self._free_for >= _FREE_AFTER:
                 self.count = max(before, int(_GROWTH * taken) + _GROWTH_STEP)
         self.has_round_waiting = blocked >= max(self.count, _FIRST_GUESS)
         self.was_full, self._in_flight, self._asked_at = blocked > 0, in_flight, None

@@ -53,17 +53,21 @@ async def test_deferred_requests_hold_nobody_else_back(stack, gives_reasons, wai
 
 
 @virtual_time
-async def test_a_stream_that_waits_outside_the_engine_holds_others_back_only_briefly(stack):
+@pytest.mark.parametrize(("count", "words"), [(1, 20_000), (200, 5)])
+async def test_streams_that_wait_outside_the_engine_hold_others_back_only_briefly(
+    stack, count, words
+):
     async def download(request):
-        replica.fault = None
+        if len(replica.seen) == count:
+            replica.fault = None
         await asyncio.Future()
 
     replica = await stack.replica()
     router = await stack.router([replica], **DEFAULTS)
     replica.fault = download
-    start(stack, [router.post(chat(text_of(1, 20_000), stream=True))])
+    start(stack, (router.post(chat(text_of(n, words), stream=True)) for n in range(count)))
     await asyncio.sleep(0.1)
-    status, seconds = await timed(router, chat(2))
+    status, seconds = await asyncio.wait_for(timed(router, chat(2)), 60)
     assert status == 200 and seconds < 5
 
 
@@ -71,7 +75,7 @@ async def test_a_stream_that_waits_outside_the_engine_holds_others_back_only_bri
 async def test_a_batch_that_takes_minutes_loses_no_request(stack):
     replicas = await stack.replicas(2, max_num_seqs=16, step_s=2.5)
     router = await stack.router(replicas, **DEFAULTS)
-    bodies = [lasting(20, n, words=200, step_s=2.5, stream=True) for n in range(300)]
+    bodies = [lasting(20, n, words=400, step_s=2.5, stream=True) for n in range(300)]
     statuses, seconds = zip(*await asyncio.gather(*(timed(router, b) for b in bodies)), strict=True)
     assert set(statuses) == {200} and max(seconds) < 1.05 * 10 * 20
     assert await router.metric("queue_wait_seconds_bucket", le="60.0") < await router.metric(
@@ -266,3 +270,28 @@ async def test_one_long_prompt_does_not_send_a_burst_of_short_ones_to_the_other_
     await asyncio.sleep(5)
     results = await asyncio.gather(*(timed(router, lasting(2, n)) for n in range(120)))
     assert max(seconds for _, seconds in results) < 11  # four rounds, where one replica takes eight
+
+
+@virtual_time
+async def test_a_first_burst_is_not_split_evenly_between_a_small_engine_and_a_large_one(stack):
+    replicas = [await stack.replica(step_s=0.04, max_num_seqs=slots) for slots in (4, 128)]
+    router = await stack.router(replicas, **DEFAULTS)
+    await asyncio.gather(*(timed(router, lasting(1, n, step_s=0.04)) for n in range(300)))
+    assert len(replicas[0].seen) <= 40
+
+
+@virtual_time
+async def test_a_first_burst_soon_fills_large_engines(stack):
+    replicas = await stack.replicas(2, step_s=0.02, prefill_tokens_per_s=100_000)
+    router = await stack.router(replicas, **DEFAULTS)
+    start(stack, (timed(router, lasting(60, n, step_s=0.02)) for n in range(500)))
+    await asyncio.sleep(0.45)
+    assert sum(replica.ranks[0].engine.running for replica in replicas) == 500
+
+
+@virtual_time
+async def test_a_batch_of_long_prompts_keeps_the_steps_full(stack):
+    replica = await stack.replica(step_s=0.04, prefill_tokens_per_s=25_000, cache_tokens=400_000)
+    router = await stack.router([replica], **DEFAULTS)
+    await asyncio.gather(*(timed(router, chat(text_of(n, 1000), stream=True)) for n in range(200)))
+    assert replica.ranks[0].engine.steps < 1.2 * 200 * 1050 / 8192

@@ -41,7 +41,7 @@ class _Rank(LiveEngine):
     gives_reasons = True
 
     def metrics(self, rank, model):
-        lines, waiting = super().metrics(rank, model), self.engine.waiting
+        lines, waiting = super().metrics(rank, model), self.shown_waiting
         deferred = len(self.engine.deferred.intersection(waiting))
         by_reason = {"capacity": len(waiting) - deferred, "deferred": deferred}
         return lines + [

@@ -468,15 +468,6 @@ def test_an_engine_that_is_still_filling_is_not_taken_for_a_small_one(reports, s
     assert shares[0] <= placed[rig.replicas[1]] <= shares[1]
 
 
-def test_one_report_of_free_slots_at_a_full_engine_does_not_raise_its_limit():
-    slots = Replica("r").slots
-    for blocked in (2, 2, 0):
-        slots.observe(16, 0, blocked, 18)
-    assert slots.count == 16
-    slots.observe(18, 0, 0, 18)
-    assert slots.count > 18
-
-
 def test_a_queue_for_prefill_is_not_taken_for_a_lack_of_slots():
     rig = Rig(2)
     (first := rig.place(("document", 2048))).close()

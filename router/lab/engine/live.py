@@ -25,6 +25,9 @@ class LiveEngine:
         self.asleep = False
         self._counters: defaultdict[str, float] = defaultdict(float)
         self._has_work = asyncio.Event()
+        # As in vLLM, the gauges change only when a step ends, and leave out what came during it.
+        self.shown_running = 0
+        self.shown_waiting: list[Request] = []
 
     async def generate(self, request: Request) -> AsyncGenerator[int]:
         """Yields the number of tokens so far, whenever it grows."""
@@ -48,11 +51,13 @@ class LiveEngine:
         due = 0.0
         while True:
             if self.asleep or not engine.has_work:
+                self.shown_running, self.shown_waiting = engine.running, list(engine.waiting)
                 self._has_work.clear()
                 await self._has_work.wait()
                 due = time.monotonic()
                 continue
             step = engine.begin_step()
+            passed_over = list(engine.waiting)
             for request in step.admitted:
                 request.owner.admitted_at = time.monotonic()
                 counters["prefix_cache_queries_total"] += request.prompt_tokens
@@ -65,6 +70,7 @@ class LiveEngine:
                 request.owner.first_token_at = time.monotonic()
                 counters["prompt_tokens_total"] += request.prompt_tokens
             counters["generation_tokens_total"] += len(engine.decoding)
+            counters["iteration_tokens_total_count"] += bool(engine.decoding)
             gaps = len(engine.decoding) - len(step.prefilled)
             counters["inter_token_latency_seconds_count"] += max(0, gaps)
             counters["inter_token_latency_seconds_sum"] += max(0, gaps) * step.seconds
@@ -73,13 +79,14 @@ class LiveEngine:
                 request.owner.moved.set()
             for request in engine.end_step():
                 self._count_finished(request, request.owner)
+            self.shown_running, self.shown_waiting = engine.running, passed_over
 
     def metrics(self, rank: int, model: str) -> list[str]:
         engine, spec = self.engine, self.engine.spec
         labels = f'engine="{rank}",model_name={json.dumps(model)}'
         values = {
-            "num_requests_running": engine.running,
-            "num_requests_waiting": len(engine.waiting),
+            "num_requests_running": self.shown_running,
+            "num_requests_waiting": len(self.shown_waiting),
             "kv_cache_usage_perc": engine.cache.in_use / engine.cache.capacity,
             **dict.fromkeys(_COUNTERS, 0.0),
             **self._counters,

@@ -1,0 +1,127 @@
+"""What reports teach of an engine's room, given that its gauges are those of its last step."""
+
+import math
+
+import pytest
+
+from router.routing.engine_stats import EngineReport, EngineStats
+from router.routing.placement import ANSWER_TOKENS
+from router.routing.replica import UNKNOWN_SENDER, Replica
+
+
+def engine_with(requests, tokens_each=100):
+    engine = EngineStats(Replica("gpu"))
+    engine.replica.add(requests, 0, requests * (tokens_each + ANSWER_TOKENS), 0)
+    return engine
+
+
+def show(engine, *fields, times=1, **more):
+    for _ in range(times):
+        engine.observe(EngineReport(*fields, **more), engine.booked())
+
+
+@pytest.mark.parametrize(
+    ("running", "reports", "is_raised"), [(16, 3, False), (16, 4, True), (18, 1, True)]
+)
+def test_a_known_limit_outlasts_the_steps_in_which_new_requests_do_not_show(
+    running, reports, is_raised
+):
+    engine = engine_with(18)
+    show(engine, 16, 2, times=2)
+    show(engine, running, 0, times=reports)
+    assert (engine.replica.slots.count > 16) is is_raised
+
+
+@pytest.mark.parametrize(("reports", "count"), [(1, 16), (2, 32)], ids=["just sent", "outside"])
+def test_requests_in_no_gauge_raise_the_limit_only_if_they_stay_out(reports, count):
+    engine = engine_with(18)
+    show(engine, 16, 2, times=2)
+    engine.replica.add(16, 0, 0, 0)
+    show(engine, 16, 2, times=reports)
+    assert engine.replica.slots.count == count
+
+
+def test_requests_sent_in_place_of_those_that_ended_keep_the_limit_up():
+    engine = engine_with(18)
+    show(engine, 16, 2, times=2)
+    show(engine, 3, 2)
+    assert engine.replica.slots.count == 16
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_an_engine_seen_only_between_rounds_still_shows_its_slots(tokens):
+    engine = engine_with(12)
+    for rounds in (1, 2):
+        steps, ended = rounds * tokens, rounds * 8
+        show(engine, 0, 12, steps=steps, finished=ended, token_gaps=ended * (tokens - 1))
+    assert engine.replica.slots.count == 8
+
+
+@pytest.mark.parametrize(("steps", "is_rising"), [((1, 1), True), ((1, 2), False)])
+def test_an_engine_has_stopped_filling_once_a_step_starts_no_more(steps, is_rising):
+    engine = engine_with(24)
+    for count in steps:
+        show(engine, 4, 20, steps=count)
+    assert engine.replica.slots.is_rising is is_rising
+
+
+def test_other_senders_are_not_lost_behind_our_requests_that_do_not_show_yet():
+    engine = engine_with(0)
+    show(engine, 16, 4, times=3)
+    engine.replica.add(30, 0, 0, 0)
+    show(engine, 16, 4)
+    assert engine.replica.other(UNKNOWN_SENDER).requests == 20
+    show(engine, 16, 14)
+    assert engine.replica.other(UNKNOWN_SENDER).requests == 0
+
+
+@pytest.mark.parametrize(("ended_each_step", "others"), [(1, 2), (0, 0)])
+def test_a_few_other_senders_are_not_lost_in_our_own_turnover(ended_each_step, others):
+    engine = engine_with(0)
+    show(engine, 2, times=2)
+    engine.replica.add(30, 0, 0, 0)
+    for steps in (50, 100, 150):
+        show(engine, 4, 26, steps=steps, finished=steps * ended_each_step)
+    assert engine.replica.other(UNKNOWN_SENDER).requests == others
+
+
+@pytest.mark.parametrize(("ours", "is_shared"), [(0, True), (1, False)])
+def test_one_report_proves_other_senders_only_where_we_have_sent_nothing(ours, is_shared):
+    engine = engine_with(ours)
+    show(engine, ours)
+    show(engine, 4, 16)
+    assert engine.replica.is_shared is is_shared
+
+
+def test_others_prompts_are_taken_to_be_like_ours_until_the_engine_has_counted_some():
+    engine = engine_with(10, tokens_each=25)
+    show(engine, 4, 16, times=2)
+    assert engine.replica.other(UNKNOWN_SENDER).prefill == 10 * 25
+
+
+def test_the_window_follows_what_an_engine_has_shown_and_ends_with_its_reports():
+    engine = engine_with(300)
+    window = engine.replica.window
+    show(engine, 100)
+    show(engine, 0, times=20)
+    assert window.size == 206
+    show(engine, 4, 296)
+    assert window.size == 32
+    show(engine, 4, 296, deferred=296)
+    assert (window.size, window.proven) == (606, 14)
+    engine.forget_report()
+    assert window.size == math.inf
+
+
+def test_only_a_window_that_holds_requests_back_grows_without_a_report():
+    engine = engine_with(0)
+    replica, window = engine.replica, engine.replica.window
+    show(engine, 0)
+    replica.note_finished(1)
+    window.press(0)
+    show(engine, 0)  # that burst is over
+    window.press(10)
+    assert window.size == 32
+    replica.note_finished(1)
+    window.press(10.5)
+    assert window.size == 66
