@@ -253,7 +253,7 @@ class Server:
         """The last page's counters are good, and its gauges are too old."""
         self.note_no_metrics()
         for engine in self.engines.values():
-            engine.replica.hides_senders = True
+            engine.note_late()
 
     def note_verdict(self, life: int, route: str, verdict: Verdict) -> bool:
         """Says whether it is news. A verdict on an earlier life is dropped."""

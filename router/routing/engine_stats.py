@@ -100,6 +100,9 @@ class EngineStats:
         self.replica.set_other(UNKNOWN_SENDER, Load())
         self.churn.count(None)
 
+    def note_late(self) -> None:
+        self.replica.hides_senders = True
+
     def _usual_prefill(self, report: EngineReport) -> int:
         """A guess far from the truth would send a whole queue to the first replica to correct it."""
         if report.prefills:
