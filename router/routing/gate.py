@@ -22,8 +22,8 @@ _MIN_SPARE_REQUESTS = 2
 _BATCH_DEPTH = 4
 # For a batch, two steps of a large GPU: the next one is filled before this one gives a first token.
 _MIN_BATCH_TOKENS = 2 * 8192
-# With no tenants to order, holding only gives our place to those who go round the router. Being
-# this many times their number in the engine costs us 3% of it at most.
+# With no tenants to order, holding gives our place to those who go round the router. It is worth
+# that only until the engine has shown its pace, and while we have this many times their number.
 _TIMES_UNKNOWN = 32
 
 
@@ -69,10 +69,13 @@ class Gate:
         if replica.senders == 1 or gives_way:
             return False
         own, unknown = replica.published, replica.other(UNKNOWN_SENDER).requests
-        if replica.is_shared and own.requests < unknown * (
-            1 if flow.has_rivals else _TIMES_UNKNOWN
-        ):
-            return True
+        if replica.is_shared:
+            if own.requests < unknown * (1 if flow.has_rivals else _TIMES_UNKNOWN):
+                return True
+            if not flow.has_rivals:
+                if replica.slots.held_s:
+                    return True
+                self.ask_for_report(replica)
         if has_backlog and own.prefill > most_tokens / replica.senders:
             return False
         return not is_full or own.requests < most_requests / replica.senders
