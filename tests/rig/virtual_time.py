@@ -15,7 +15,7 @@ from unittest import mock
 class _Selector(selectors.DefaultSelector):
     def __init__(self):
         super().__init__()
-        self.now = time.monotonic()
+        self.now = 1000.0  # fixed, since rounding decides which of two timers comes first
         self._other_threads = threading.active_count()
 
     def select(self, timeout=None):
