@@ -1,4 +1,6 @@
+import gc
 import logging
+import os
 import random
 import resource
 import subprocess
@@ -20,7 +22,7 @@ from tests.rig.vllm import MODEL
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-OPT_IN = ("vllm", "system")
+OPT_IN = ("vllm", "system", "slow")
 
 
 def pytest_addoption(parser):
@@ -30,6 +32,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the tests start Python hundreds of times
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(8192, hard)), hard))
 
@@ -41,6 +44,10 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
     # The slowest folders go first.
     items.sort(key=lambda item: item.path.parent.name not in ("real_vllm", "deploy"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every imported module again
 
 
 def pytest_runtest_setup(item):

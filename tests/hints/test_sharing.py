@@ -74,6 +74,7 @@ async def test_with_redis_frozen_nothing_waits_and_routers_still_agree(stack, re
 
 
 @pytest.mark.parametrize("fault", ["killed", "frozen", "flushed", "full"])
+@pytest.mark.slow
 async def test_a_fault_under_load_fails_no_request_and_heals(stack, redis, fault):
     routers, statuses = await pair(stack, redis.url), []
 
@@ -197,6 +198,7 @@ async def test_malformed_and_newer_entries_are_skipped(stack, redis):
     assert await routers[1].metric("hints_total", kind="skipped") == 5
 
 
+@pytest.mark.slow
 async def test_endless_distinct_prompts_level_off_here_and_in_redis(stack, redis, monkeypatch):
     monkeypatch.setattr(sharing, "BATCH_GAP_S", 0)
     router = await stack.router(await stack.replicas(2), redis=redis.url, policy="round-robin")
@@ -285,6 +287,7 @@ async def test_sentinel_fails_over(stack, tmp_path):
         assert await shares_hints(routers, seed=2)
 
 
+@pytest.mark.slow
 async def test_cluster(stack, tmp_path):
     with contextlib.ExitStack() as servers:
         nodes = [

@@ -17,6 +17,7 @@ async def audit(stack, url, **options):
     return await RouteAudit(stack.http, target, CHAT, trials=18, **options).run()
 
 
+@pytest.mark.slow
 async def test_audit_repeats_itself_until_a_balancer_cannot_hide_the_leak(stack):
     router = await stack.router(await stack.replicas(5), policy="round-robin")
     finding = await audit(stack, router.url)
@@ -30,6 +31,7 @@ async def test_audit_times_replies_where_there_is_no_counter(stack):
     assert (finding.verdict, finding.evidence) == ("LEAK", "timing")
 
 
+@pytest.mark.slow
 async def test_audit_bounds_the_leak_rate_and_checks_replicas_directly(stack, warmroute):
     good, old = await stack.replicas(2)
     old.ignores_salt_on = [CHAT]

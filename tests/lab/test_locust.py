@@ -16,6 +16,8 @@ from tests.rig import ROOT
 from tests.rig.browser import browser_page
 from tests.rig.stack import TOKEN, until
 
+pytestmark = pytest.mark.slow  # Locust needs an install of its own
+
 
 @pytest.fixture(scope="module")
 def locust(tokenizer, tmp_path_factory):

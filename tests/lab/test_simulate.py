@@ -93,6 +93,7 @@ def test_the_search_for_capacity_stops_at_the_edge():
     )
 
 
+@pytest.mark.slow
 def test_a_cold_start_leaves_no_backlog_for_the_judged_requests():
     requests = arrivals_of(plan("agents", Size(800_000), 1000, 6, seed=1), 512)
     rate = capacity(SMALL, requests, Slo())
@@ -181,6 +182,7 @@ def test_a_bad_line_is_reported_with_its_number(tmp_path, line, message):
         read_trace(tmp_path / "t")
 
 
+@pytest.mark.slow
 def test_a_sweep_prints_its_best_as_a_config_that_loads(warmroute, tmp_path):
     options = ("--requests", 600, "--replicas", 2, "--capacity", "--seeds", 1, "--json")
     report = json.loads(
@@ -206,6 +208,7 @@ def test_a_sweep_prints_its_best_as_a_config_that_loads(warmroute, tmp_path):
     ("values", "advised", "said"),
     [("4,8,16", 8, "which you have now"), ("4,16", 4, "not clearly ahead of miss_cost=16")],
 )
+@pytest.mark.slow
 def test_a_sweep_that_ties_advises_the_setting_in_force(warmroute, values, advised, said):
     """No prompt is reused, so the price of a miss can make no difference."""
     run = ("--workload", "unique", "--requests", 150, "--replicas", 1, "--capacity", "--seeds", 1)

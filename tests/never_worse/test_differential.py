@@ -2,10 +2,13 @@ import pytest
 
 from tests.rig import differential
 
+QUICK = (4, 122, 5062, 5111, 7070)
+SLOW = (1, 100, 150, 153, 1011, 1051, 3051, 5060)
+
 
 @pytest.mark.virtual_time
 @pytest.mark.parametrize(
-    "seed", [1, 4, 100, 122, 150, 153, 1011, 1051, 3051, 5060, 5062, 5111, 7070]
+    "seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW)]
 )
 async def test_we_complete_what_round_robin_does_and_take_at_most_5_percent_longer(
     seed, tmp_path, tokenizer, encoder
