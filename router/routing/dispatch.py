@@ -128,11 +128,7 @@ class Dispatcher:
             # Its turn has come because some replica has room, and nothing ties it to this one.
             with_room = list(filter(has_room, candidates))
             other, other_held = self.placer.choose(job.prompt, with_room or candidates)
-            # Room can also mean that no limit is known, or that others' requests entitle us to any
-            # number. Neither may draw the whole queue, so only proven room counts in full.
-            most = 0 if other.replica.hides_senders else _MORE_REQUESTS
-            here, there = sure_requests((choice.replica, other.replica))
-            if there <= max(here + most, other.replica.window.proven) or job.flow.is_outranked:
+            if job.flow.is_outranked or _may_stand_in(other.replica, choice.replica):
                 choice, held = other, other_held
         if job.is_pinned:
             choice = Choice(choice.replica, "pinned")
@@ -218,3 +214,13 @@ class Dispatcher:
     def _shed(self, job: Job, refusal: Refusal, now: float) -> None:
         self.queue.lane_of(job).overload.note_refused(now)
         self.deliver(job, refusal)
+
+
+def _may_stand_in(with_room: Replica, cheapest: Replica) -> bool:
+    """Room can also mean that no limit is known, or that others' requests entitle us to any number.
+    Neither may draw the whole queue, so only proven room counts in full."""
+    if with_room.slots.has_round_waiting and not cheapest.slots.was_full:
+        return False
+    most = 0 if with_room.hides_senders else _MORE_REQUESTS
+    here, there = sure_requests((cheapest, with_room))
+    return there <= max(here + most, with_room.window.proven)

@@ -72,10 +72,10 @@ class Gate:
         if replica.is_shared:
             if own.requests < unknown * (1 if flow.has_rivals else _TIMES_UNKNOWN):
                 return True
-            if not flow.has_rivals:
-                if replica.slots.held_s:
-                    return True
-                self.ask_for_report(replica)
+            if replica.slots.held_s and not flow.has_rivals:
+                return True
+        if unknown and not flow.has_rivals:
+            self.ask_for_report(replica)  # they may have ended, or be taking our place
         if has_backlog and own.prefill > most_tokens / replica.senders:
             return False
         return not is_full or own.requests < most_requests / replica.senders
@@ -87,7 +87,7 @@ class Gate:
         if not (slots.is_known or slots.has_round_waiting or flow.is_outranked):
             if replica.requests >= replica.window.size:
                 self.ask_for_report(replica)
-                replica.window.press(now)
+                replica.window.press(now, has_work=replica.prefill > _MIN_BATCH_TOKENS)
             return replica.window.size
         count = slots.count
         # A whole round is enough even if all its running requests end in one step.

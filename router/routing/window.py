@@ -31,10 +31,11 @@ class Window:
         elif in_flight < self.size / 2:
             self._pressed_at = None
 
-    def press(self, now: float) -> None:
+    def press(self, now: float, has_work: bool = False) -> None:
         """Notes that the window holds a request back. It then grows with time, since gauges can be
-        late, and never show requests that wait outside the engine."""
-        if self._pressed_at is None:
+        late, and never show requests that wait outside the engine. Time for which the engine
+        `has_work` anyway does not count, or the last to end a long step would get the whole queue."""
+        if self._pressed_at is None or has_work:
             self._pressed_at = now
         elif now - self._pressed_at >= _DOUBLES_AFTER_S:
             self.size, self._pressed_at = 2 * self.size, now

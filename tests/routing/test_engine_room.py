@@ -125,3 +125,15 @@ def test_only_a_window_that_holds_requests_back_grows_without_a_report():
     replica.note_finished(1)
     window.press(10.5)
     assert window.size == 66
+
+
+def test_a_window_does_not_grow_while_the_engine_has_prompts_to_compute():
+    engine = engine_with(32)
+    window = engine.replica.window
+    show(engine, 0)
+    for now in (0, 1, 2):
+        window.press(now, has_work=True)
+    window.press(2.4)
+    assert window.size == 32
+    window.press(2.5)
+    assert window.size == 64
