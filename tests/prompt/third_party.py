@@ -68,7 +68,6 @@ def vllm_token_ids(setups, requests, folder):
         "VLLM_CACHE_ROOT": str(VLLM_HOME / "cache"),
         "VLLM_SYSTEM_START_DATE": str(NOW.date()),
         "HF_HUB_OFFLINE": "1",
-        "PYTHONDONTWRITEBYTECODE": "",
     }
     script = Path(__file__).with_name("vllm_renderer.py")
     command = [VLLM_HOME / "bin" / "python", "-P", script, job, result]
