@@ -1,5 +1,6 @@
 """Opens Redis from a URL: one server, Sentinel or Cluster, with or without TLS."""
 
+import asyncio
 import contextlib
 from typing import Any, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -15,6 +16,29 @@ from router.config.settings import Settings
 
 TIMEOUT_S = 1.5
 FAILURES = (RedisError, RedisClusterException, OSError)
+
+
+class _Cancellable:
+    """redis-py writes under `asyncio.wait_for`. Before Python 3.12, that drops a cancellation which
+    comes as the write ends, and the task would run on."""
+
+    async def execute_command(self, *arguments: Any, **options: Any) -> Any:
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+        try:
+            return await super().execute_command(*arguments, **options)  # type: ignore[misc]
+        finally:
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
+
+
+class _Server(_Cancellable, Redis):  # type: ignore[misc]  # its own bases disagree
+    pass
+
+
+class _Cluster(_Cancellable, RedisCluster):  # type: ignore[misc]
+    pass
 
 
 class Address:
@@ -77,10 +101,10 @@ class Address:
             nodes = [ClusterNode(host, port) for host, port in self._hosts]
             # It has the same methods for the commands that we use.
             return cast(
-                Redis, RedisCluster(startup_nodes=nodes, require_full_coverage=False, **options)
+                Redis, _Cluster(startup_nodes=nodes, require_full_coverage=False, **options)
             )
         host, port = await self._ask_sentinels() if self._kind == "sentinel" else self._hosts[0]
-        return Redis(host=host, port=port, db=self._db, **options)
+        return _Server(host=host, port=port, db=self._db, **options)
 
     async def _ask_sentinels(self) -> tuple[str, int]:
         """A demoted master refuses writes, which brings us back here."""

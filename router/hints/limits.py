@@ -122,7 +122,7 @@ class LimitSharing:
             log.warning("Redis is back; limits are shared again")
         self.is_up, paid_until = True, 0.0
         self._ask()
-        while not _is_cancelled():
+        while True:
             self._count_routers()
             now = time.monotonic()
             paid_until = max(paid_until, now - _BURST * _GAP_S) + _GAP_S
@@ -146,9 +146,8 @@ class LimitSharing:
             sent = await self._send(redis, entries)
         finally:
             self._unanswered.append((sent, entries))
-        if not _is_cancelled():
-            async with asyncio.timeout(TIMEOUT_S):
-                await self._heard_back.wait()
+        async with asyncio.timeout(TIMEOUT_S):
+            await self._heard_back.wait()
         self._has_left = is_last
 
     async def _go_alone_if_slow(self) -> None:
@@ -176,7 +175,7 @@ class LimitSharing:
         return sent
 
     async def _read(self, redis: Redis) -> None:
-        while not _is_cancelled():
+        while True:
             after = {self._key: "{}-{}".format(*self._position)}
             streams: Any = await redis.xread(after, count=_READ_ENTRIES, block=200)  # type: ignore[arg-type]
             for raw_id, fields in streams[0][1] if streams else ():
@@ -205,9 +204,3 @@ class LimitSharing:
         answered = min((peer.read_through for peer in self._peers.values()), default=None)
         while self._unanswered and (answered is None or self._unanswered[0][0] <= answered):
             ledger.note_heard(self._unanswered.popleft()[1])
-
-
-def _is_cancelled() -> bool:
-    """redis-py can swallow the exception."""
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0

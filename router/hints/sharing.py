@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable
 from operator import itemgetter
 from typing import Any
 
@@ -97,18 +96,10 @@ class Sharing:
             self._set_up(True)
             async with asyncio.TaskGroup() as tasks:
                 for work in (self._write, self._read, self._save):
-                    tasks.create_task(self._until_failure(work(redis)))
+                    tasks.create_task(work(redis))
         finally:
             with contextlib.suppress(*FAILURES):
                 await redis.aclose()
-
-    async def _until_failure(self, work: Awaitable[None]) -> None:
-        """redis-py can swallow a cancellation, so the other loops stop by watching `is_up`."""
-        try:
-            await work
-        except FAILURES as error:
-            self._set_up(False, error)
-            raise
 
     def _set_up(self, is_up: bool, error: BaseException | None = None) -> None:
         if is_up and self.is_up is False:
@@ -126,7 +117,7 @@ class Sharing:
 
     async def _write(self, redis: Redis) -> None:
         heartbeat_at = time.monotonic() + HEARTBEAT_S
-        while self.is_up:
+        while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(heartbeat_at - time.monotonic()):
                     await self.outbox.has_news.wait()
@@ -166,7 +157,7 @@ class Sharing:
 
     async def _read(self, redis: Redis) -> None:
         heard_at = time.monotonic()
-        while self.is_up:
+        while True:
             await self._snapshots.restore_missing(redis, self._position)
             after = {self._keys.log: "{}-{}".format(*self._position)}
             streams: Any = await redis.xread(after, count=_READ_ENTRIES, block=100)  # type: ignore[arg-type]
@@ -193,7 +184,7 @@ class Sharing:
                 self._metrics.hint_lag.observe(max(0.0, time.time() - batch.decided_at))
 
     async def _save(self, redis: Redis) -> None:
-        while self.is_up:
+        while True:
             await asyncio.sleep(self._snapshots.interval_s)
             await self._snapshots.save_changed(redis, lambda: self._position)
 
