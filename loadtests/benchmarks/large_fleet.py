@@ -203,6 +203,7 @@ def measure(
         left = json.loads(await get(f"{admin_url}/fleet"))["queue"]["requests"]
         for task in waiting:
             task.cancel()
+        await asyncio.gather(*waiting, return_exceptions=True)
         print_table(["", "Longest stall, CPU ms", "Share of a core", "MB"], rows)
         print(f"{left:,} requests were waiting at the end.")
 

@@ -4,17 +4,20 @@ A benchmark lists its tiny runs in `TINY`, one command line each.
 """
 
 import ast
+import contextlib
 import os
 import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from loadtests.benchmarks.common import RUNNING_FLEET, vllm_fleet
 from tests.rig import ROOT
 
 SERVERS = ("stub_replica",)  # programs that benchmarks start
+HUNG_AFTER_S = 400  # before pytest's own timeout, which ends the worker and names no cause
 
 
 def tiny_runs(source):
@@ -44,9 +47,17 @@ def runs(on_vllm):
 
 def run(name, line, **env):
     command = [sys.executable, "-m", f"loadtests.benchmarks.{name}", *line.split()]
-    result = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"\d", result.stdout), "it printed no figure"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | env, **pipes) as process:
+        try:
+            printed, errors = process.communicate(timeout=HUNG_AFTER_S)
+        except subprocess.TimeoutExpired:
+            for member in (*psutil.Process(process.pid).children(recursive=True), process):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+            pytest.fail(f"it hung, after printing {process.communicate()}")
+    assert process.returncode == 0, printed + errors
+    assert re.search(r"\d", printed), "it printed no figure"
 
 
 @pytest.fixture(scope="module")
