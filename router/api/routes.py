@@ -25,6 +25,7 @@ class Route:
     api: Api = "openai"  # the shape of its errors and streams
     read: Reader | None = None  # None if the route never runs the model, and so has no cache
     usage_on_request: bool = False  # its streams have usage only if they are asked to
+    is_pooling: bool = False  # it generates nothing, so it ends with its prefill
     takes_form: bool = False  # its body is multipart, and not JSON
     is_passed: bool = False  # the operator has listed it, and nothing is known of it
 
@@ -43,15 +44,15 @@ ROUTES = {
         RESPONSES,
         Route("POST", "/v1/messages", "messages", read_messages),
         Route("POST", "/v1/messages/count_tokens", "messages"),
-        Route("POST", "/v1/embeddings", read=read_embeddings),
-        Route("POST", "/score", read=_no_prefix),
-        Route("POST", "/v1/score", read=_no_prefix),
-        Route("POST", "/rerank", read=_no_prefix),
-        Route("POST", "/v1/rerank", read=_no_prefix),
-        Route("POST", "/v2/rerank", read=_no_prefix),
-        Route("POST", "/classify", read=read_embeddings),
-        Route("POST", "/pooling", read=read_embeddings),
-        Route("POST", "/v2/embed", read=_no_prefix),
+        Route("POST", "/v1/embeddings", read=read_embeddings, is_pooling=True),
+        Route("POST", "/score", read=_no_prefix, is_pooling=True),
+        Route("POST", "/v1/score", read=_no_prefix, is_pooling=True),
+        Route("POST", "/rerank", read=_no_prefix, is_pooling=True),
+        Route("POST", "/v1/rerank", read=_no_prefix, is_pooling=True),
+        Route("POST", "/v2/rerank", read=_no_prefix, is_pooling=True),
+        Route("POST", "/classify", read=read_embeddings, is_pooling=True),
+        Route("POST", "/pooling", read=read_embeddings, is_pooling=True),
+        Route("POST", "/v2/embed", read=_no_prefix, is_pooling=True),
         *(
             Route(
                 "POST", f"/v1/audio/{task}", read=_no_prefix, usage_on_request=True, takes_form=True

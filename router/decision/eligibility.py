@@ -33,7 +33,11 @@ def job_for(fleet: Fleet, decision: Decision) -> Job:
         constraint = _at_rank(fleet, constraint, request.headers[RANK_HEADER].strip())
     is_indexed = not (decision.on_unknown_name or (space and space.scope == "request"))
     is_pinned = bool(parsed.response_id)
-    return Job(parsed.prompt, constraint, caller.flow, is_indexed, parsed.stream, is_pinned)
+    job = Job(parsed.prompt, constraint, caller.flow, is_indexed, parsed.stream, is_pinned)
+    model = fleet.models.get(parsed.model)
+    job.uses_adapter = bool(decision.on_unknown_name or (model and model.name != model.base))
+    job.most_steps = 1 if route.is_pooling else max(0, parsed.max_output_tokens)
+    return job
 
 
 def unknown_model(fleet: Fleet, caller: Caller, name: str) -> ApiError:

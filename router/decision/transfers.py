@@ -265,7 +265,9 @@ class Transfers:
         else:
             choice, held = Choice(lease.replica, lease.reason), transfer.own_tokens
             server = decision.tried.pop()
-        again = self._placer.book(job.prompt, choice, held, now, job.indexed, job.shows_first_token)
+        again = self._placer.book(
+            job.prompt, choice, held, now, job.indexed, job.shows_first_token, job.uses_adapter
+        )
         decision.take(again, server)
 
     def _watch(self, transfer: Transfer, now: float) -> None:

@@ -16,7 +16,7 @@ _SERIES = re.compile(
     r"|kv_offload_(?:load_time|total_bytes)_total|mooncake_store_operation_total"
     r"|(?:nixl|mooncake)_xfer_time_seconds_count"
     r"|(?:prompt|generation)_tokens_total|request_success_total|iteration_tokens_total_count"
-    r"|inter_token_latency_seconds_(?:sum|count)"
+    r"|inter_token_latency_seconds_(?:sum|count)|time_to_first_token_seconds_count"
     r"|request_(?:(?:prefill|queue|decode)_time_seconds|prefill_kv_computed_tokens)_(?:sum|count))"
     r"|(process_start_time_seconds))(?:\{([^\n]*)\})? +(\S+)"
 )
@@ -75,6 +75,7 @@ class EnginePage:
             loaded_tokens=sum(self.values[n] for n in ("from_cpu", "from_disk", "from_peer")),
             load_seconds=self.values["kv_offload_load_time_total"],
             steps=self.values["iteration_tokens_total_count"],
+            first_tokens=self.values["time_to_first_token_seconds_count"],
             finished=self.values["request_decode_time_seconds_count"],
             slot_seconds=self.values["request_prefill_time_seconds_sum"]
             + self.values["request_decode_time_seconds_sum"],

@@ -235,7 +235,7 @@ class Server:
             replica = self.engines[key].replica
             replica.incarnation = self.endpoint.uid + page.started
             replica.block_tokens = shown.match_tokens or replica.block_tokens
-            self.engines[key].observe(shown.report(), booked.get(key, 0))
+            self.engines[key].observe(shown.report(), booked.get(key, 0), now)
         if page.engines:
             self._resize()
         if shape != self._shape():

@@ -23,6 +23,7 @@ _OVERTAKEN_FOR = 4  # times a request's own prefill time
 _BATCH_EACH = 4  # a lane with this many jobs for each replica is a batch, as is one that is late
 _CALM_AFTER_S = 1.0
 _MORE_REQUESTS = 2
+_BRIEF_STEPS = 16
 # A longer pass would hold up the streams.
 _ANSWERS_PER_PASS, _REPLICAS_PER_PASS, _LANES_WITHOUT_ROOM = 16, 1000, 64
 
@@ -132,7 +133,10 @@ class Dispatcher:
                 choice, held = other, other_held
         if job.is_pinned:
             choice = Choice(choice.replica, "pinned")
-        return self.placer.book(job.prompt, choice, held, now, job.indexed, job.shows_first_token)
+        choice.replica.note_sent(job.most_steps)
+        return self.placer.book(
+            job.prompt, choice, held, now, job.indexed, job.shows_first_token, job.uses_adapter
+        )
 
     def release(self, now: float) -> None:
         """Call whenever load may have fallen, and every few milliseconds while jobs wait."""
@@ -142,6 +146,7 @@ class Dispatcher:
             self._shed(queue.oldest(), "queue_timeout", now)
         queue.mark_late(now - self._limits.late_after_s)
         room = _Room(self.gate, self._wanted(), now)
+        self.gate.queued_each = len(queue) / max(1, len(room.wanted))
         answers = max(1, min(_ANSWERS_PER_PASS, _REPLICAS_PER_PASS // (len(room.wanted) + 1)))
         for looks, lane in enumerate(queue.turns()):
             # The lanes that are left are of no higher class, so they would find no room either.
@@ -185,7 +190,9 @@ class Dispatcher:
         self._watch_for_batch(job, len(lane) / len(candidates), is_overloaded, now)
         # The gate does not ask whose request it is, so tenants of one class share its answers.
         need = Need(
-            Flow("", 1, flow.priority, flow.has_rivals, flow.is_outranked), self._batch_tokens
+            Flow("", 1, flow.priority, flow.has_rivals, flow.is_outranked),
+            self._batch_tokens,
+            0 < job.most_steps <= _BRIEF_STEPS and not flow.has_rivals,
         )
         with_room = room.for_need(need)
         if not with_room or with_room.isdisjoint(candidates):

@@ -12,6 +12,7 @@ from router.routing.replica import UNKNOWN_SENDER, Load, Replica
 
 _SAMPLE_TOKENS = 4096  # fewer would measure the length of a step, not the speed of prefill
 _SAMPLES = 64
+_SAMPLE_PREFILLS = 64
 _TRUSTED_SAMPLES = 8
 _SAME_SPEED = 1.3  # measured speeds this close are noise
 _TYPICAL_PROMPT_TOKENS = 2000
@@ -34,6 +35,7 @@ class EngineReport:
     finished: float = 0  # counters of requests that have ended, and of their time in a slot
     slot_seconds: float = 0
     steps: float = 0  # a counter of those that gave any token
+    first_tokens: float = 0  # a counter of requests that have had one, or their whole result
 
 
 class EngineStats:
@@ -44,6 +46,8 @@ class EngineStats:
         self.steps = StepTimes()
         self._sampled = EngineReport()
         self._rates: deque[float] = deque(maxlen=_SAMPLES)
+        # The time of each recent sample, and the tokens computed by then.
+        self._totals: deque[tuple[float, float]] = deque(maxlen=2 * _TRUSTED_SAMPLES)
         self.typical_rate = 0.0  # of prefill, with whatever shared its steps
         self.has_report = False
         self._unbooked = 0
@@ -63,7 +67,7 @@ class EngineStats:
     def booked(self) -> int:
         return self.replica.requests - self.replica.other(UNKNOWN_SENDER).requests
 
-    def observe(self, report: EngineReport, booked_before: int) -> None:
+    def observe(self, report: EngineReport, booked_before: int, now: float = 0) -> None:
         """`booked_before` is `booked()` as it stood when the report was asked for."""
         replica = self.replica
         self.has_report, replica.hides_senders, replica.guessed = True, False, None
@@ -71,10 +75,13 @@ class EngineStats:
         foreign = self._count_foreign(int(report.running + report.waiting), booked_before)
         deferred = report.deferred
         if deferred is None:
-            # Any of them may be waiting for room among the loaded adapters.
-            deferred = report.waiting if replica.has_adapters else 0
+            deferred = report.waiting if self._may_be_deferring(report) else 0
         waiting = max(0, int(report.waiting - deferred))
-        replica.is_deferring = deferred > 0 and not waiting
+        was_deferring, replica.is_deferring = replica.is_deferring, deferred > 0 and not waiting
+        if not replica.is_deferring:
+            replica.deferred_backlog = 0
+        elif has_stepped or not was_deferring:
+            replica.deferred_backlog = replica.backlog
         in_flight = min(booked_before, self.booked()) + foreign
         # The gauge leaves out requests that ended in its step: for embeddings, all of them.
         running = max(int(report.running), self._batch)
@@ -84,7 +91,7 @@ class EngineStats:
         each = self._usual_prefill(report)
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)
         replica.set_other(UNKNOWN_SENDER, load)
-        self._learn_rate(report)
+        self._learn_rate(report, now)
         if report.load_seconds and report.loaded_tokens >= _SAMPLE_TOKENS:
             price = replica.prefill_rate * report.load_seconds / report.loaded_tokens
             replica.offload_price = min(1, max(_LEAST_OFFLOAD_PRICE, price))
@@ -93,7 +100,7 @@ class EngineStats:
 
     def forget_report(self) -> None:
         self.has_report = False
-        self._unbooked = self.replica.unknown_drift = 0
+        self._unbooked = self.replica.unknown_drift = self.replica.deferred_backlog = 0
         self.replica.is_deferring = self.replica.is_shared = False
         self.replica.slots.forget()
         self.replica.window.forget()
@@ -103,22 +110,31 @@ class EngineStats:
     def note_late(self) -> None:
         self.replica.hides_senders = True
 
+    def _may_be_deferring(self, report: EngineReport) -> bool:
+        """For a vLLM that gives no reasons. Requests may be waiting for room among the loaded
+        adapters, unless some for the base model wait too, since those would pass them."""
+        replica = self.replica
+        unshown = max(0, self.booked() - report.running - report.waiting)
+        for_base = replica.own.requests - replica.adapter_requests - unshown
+        return replica.has_adapters and for_base <= report.running
+
     def _usual_prefill(self, report: EngineReport) -> int:
         """A guess far from the truth would send a whole queue to the first replica to correct it."""
-        if report.prefills:
-            size = report.prefill_tokens / report.prefills
-        else:
-            own = self.replica.own
-            size = own.tokens / own.requests - ANSWER_TOKENS if own.requests else 0
+        own, tokens, prefills = self.replica.own, report.prefill_tokens, report.prefills
+        if own.requests and (missing := _SAMPLE_PREFILLS - prefills) > 0:
+            # The first few differ too much between engines, so ours make up the number.
+            tokens += missing * (own.tokens / own.requests - ANSWER_TOKENS)
+            prefills += missing
+        size = tokens / prefills if prefills else 0
         return int(size) if size >= 1 else _TYPICAL_PROMPT_TOKENS
 
     def _learn_steps(self, report: EngineReport) -> bool:
         """Says whether any step has ended since the last report."""
         last, self._last = self._last, report
         if (steps := report.steps - last.steps) > 0:
-            ended = max(0, report.finished - last.finished)
-            self._batch = round((report.token_gaps - last.token_gaps + ended) / steps)
-            self._turnover = ended / steps
+            outputs = report.first_tokens + report.token_gaps - last.first_tokens - last.token_gaps
+            self._batch = round(outputs / steps)
+            self._turnover = max(0, report.finished - last.finished) / steps
         elif not (report.running or report.waiting):
             self._batch = 0
         return steps > 0
@@ -138,17 +154,27 @@ class EngineStats:
         replica.is_shared = foreign > 0 and believed > 0
         return foreign
 
-    def _learn_rate(self, report: EngineReport) -> None:
+    def _learn_rate(self, report: EngineReport, now: float) -> None:
         tokens = report.prefill_tokens - self._sampled.prefill_tokens
         seconds = report.prefill_seconds - self._sampled.prefill_seconds
         if tokens < 0:
             self._sampled = report
+            self._totals.clear()
         elif tokens >= _SAMPLE_TOKENS and seconds > 0:
             self._sampled = report
             self._rates.append(tokens / seconds)
             # Sharing a step only ever makes prefill look slower, so the best sample is truest.
             self.replica.prefill_rate = max(self._rates)
             self.typical_rate = median(self._rates)
+            self._totals.append((now, report.prefill_tokens))
+
+    @property
+    def best_rate(self) -> float:
+        """In a saturated engine every prompt shares its steps, and only their sum shows the speed."""
+        rate, totals = self.replica.prefill_rate, self._totals
+        if totals and (seconds := totals[-1][0] - totals[0][0]) > 0:
+            return max(rate, (totals[-1][1] - totals[0][1]) / seconds)
+        return rate
 
 
 def guess_unknown_senders(engines: list[EngineStats]) -> None:
@@ -164,7 +190,7 @@ def guess_unknown_senders(engines: list[EngineStats]) -> None:
 def set_effective_weights(engines: list[EngineStats], now: float, ramp_s: float) -> None:
     """Weighs replicas of one model by speed and churn, and a newcomer by its time in service."""
     measured = [engine for engine in engines if engine.is_measured]
-    usual_best = median([engine.replica.prefill_rate for engine in measured] or [0])
+    usual_best = median([engine.best_rate for engine in measured] or [0])
     usual_typical = median([engine.typical_rate for engine in measured] or [0])
     price = median([e.steps.price for e in engines if e.steps.price] or [LEAST_PRICE])
     settled = []
@@ -174,9 +200,7 @@ def set_effective_weights(engines: list[EngineStats], now: float, ramp_s: float)
         if engine.is_measured and weight == 1:
             # A busy engine's best sample is luck and its typical one depends on its load, so only
             # a difference that both show is believed.
-            speed = median(
-                (replica.prefill_rate / usual_best, engine.typical_rate / usual_typical, 1)
-            )
+            speed = median((engine.best_rate / usual_best, engine.typical_rate / usual_typical, 1))
             if not 1 / _SAME_SPEED < speed < _SAME_SPEED:
                 weight = min(4, max(0.25, speed))
         age_s = math.inf if engine.joined_at is None else now - engine.joined_at

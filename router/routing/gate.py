@@ -25,6 +25,9 @@ _MIN_BATCH_TOKENS = 2 * 8192
 # With no tenants to order, holding gives our place to those who go round the router. It is worth
 # that only until the engine has shown its pace, and while we have this many times their number.
 _TIMES_UNKNOWN = 32
+# A window of brief requests with tiny prompts could have ended before a report comes. So only a
+# quarter of their burst waits for one: enough to spare a small engine, too few to idle a large one.
+_BRIEF_SENT_PER_HELD, _TINY_PROMPT_TOKENS = 3, 128
 
 
 class Need(NamedTuple):
@@ -34,19 +37,21 @@ class Need(NamedTuple):
     # While the queue holds a batch, its longest prefill rounded up to a power of two. Full steps
     # then matter more than a short queue in the engine.
     batch_tokens: int = 0
+    is_brief: bool = False  # its answer takes few steps, and it has no rivals
 
 
 class Gate:
     def __init__(self, backlog_s: float, bounds_wait: bool) -> None:
         self._backlog_s, self._bounds_wait = backlog_s, bounds_wait
         self.ask_for_report: Callable[[Replica], None] = lambda replica: None
+        self.queued_each = 0.0  # waiting requests, for each replica that could take one
         # The highest class for which another router has requests waiting, where it has any.
         self.peer_priorities: dict[Replica, int] = {}
 
     def has_room(self, replica: Replica, need: Need, now: float) -> bool:
         if not replica.requests:
             return True
-        flow, batch_tokens = need
+        flow, batch_tokens, is_brief = need
         if replica.hides_senders and not (flow.has_rivals or self._bounds_wait):
             return True  # holding would order no tenants, and may give our place to others
         depth = _BATCH_DEPTH if batch_tokens and not flow.has_rivals else 1
@@ -55,8 +60,8 @@ class Gate:
             least_tokens, batch_tokens, self._backlog_s * replica.prefill_rate
         )
         # Deferred requests wait for something else, such as an adapter, and others pass them.
-        has_backlog = not replica.is_deferring and replica.backlog > most_tokens
-        most_requests = self._most_requests(replica, flow, depth, now)
+        has_backlog = replica.backlog - replica.deferred_backlog > most_tokens
+        most_requests = self._most_requests(replica, need, depth, now)
         gives_way = self.peer_priorities.get(replica, flow.priority) < flow.priority
         if gives_way:
             # We learn first that a request of ours has ended, so we would win every spare place.
@@ -64,7 +69,8 @@ class Gate:
         is_full = replica.requests >= most_requests
         if not (has_backlog or is_full):
             return True
-        if has_backlog and replica.has_adapters and not replica.slots.was_full:
+        may_defer = replica.has_adapters or replica.is_deferring
+        if has_backlog and may_defer and not replica.slots.was_full:
             self.ask_for_report(replica)
         if replica.senders == 1 or gives_way:
             return False
@@ -72,7 +78,7 @@ class Gate:
         if replica.is_shared:
             if own.requests < unknown * (1 if flow.has_rivals else _TIMES_UNKNOWN):
                 return True
-            if replica.slots.held_s and not flow.has_rivals:
+            if is_brief or (replica.slots.held_s and not flow.has_rivals):
                 return True
         if unknown and not flow.has_rivals:
             self.ask_for_report(replica)  # they may have ended, or be taking our place
@@ -80,15 +86,12 @@ class Gate:
             return False
         return not is_full or own.requests < most_requests / replica.senders
 
-    def _most_requests(self, replica: Replica, flow: Flow, depth: int, now: float) -> float:
+    def _most_requests(self, replica: Replica, need: Need, depth: int, now: float) -> float:
         """A request that a higher class may have to pass is sent only on evidence of a slot. Any
         other is sent within the window, unless there is evidence of none."""
         slots = replica.slots
-        if not (slots.is_known or slots.has_round_waiting or flow.is_outranked):
-            if replica.requests >= replica.window.size:
-                self.ask_for_report(replica)
-                replica.window.press(now, has_work=replica.prefill > _MIN_BATCH_TOKENS)
-            return replica.window.size
+        if not (slots.is_known or slots.has_round_waiting or need.flow.is_outranked):
+            return self._window(replica, need, now)
         count = slots.count
         # A whole round is enough even if all its running requests end in one step.
         rounds = 1 if depth > 1 else min(1, self._backlog_s / replica.request_s)
@@ -96,4 +99,20 @@ class Gate:
         if replica.requests >= count + spare and not (slots.is_known and slots.was_full):
             self.ask_for_report(replica)
             count = slots.doubt(now)
+        elif slots.is_rising:
+            self.ask_for_report(replica)  # until then it is priced as the largest
         return count + spare
+
+    def _window(self, replica: Replica, need: Need, now: float) -> float:
+        size = 0.0
+        if (
+            need.is_brief
+            and need.batch_tokens <= _TINY_PROMPT_TOKENS
+            and not replica.slots.was_full
+        ):
+            size = _BRIEF_SENT_PER_HELD * self.queued_each
+        if replica.requests >= replica.window.size:
+            self.ask_for_report(replica)
+            if replica.requests >= size:
+                replica.window.press(now, has_work=replica.prefill > _MIN_BATCH_TOKENS)
+        return max(size, replica.window.size)

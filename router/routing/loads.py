@@ -11,12 +11,15 @@ from router.routing.replica import NO_LOAD, UNKNOWN_SENDER, Load, Replica
 _CROWDED, _SPARE_REQUESTS = 1.02, 2
 _CROWDING_COST = 2000  # for each of them
 _SAME_PACE = 1.3  # times for which slots are kept that are this close may be noise
+# A step reads the weights once, which takes a GPU about as long as computing this many tokens.
+_STEP_TOKENS = 250
 
 _requests, _weight = attrgetter("requests"), attrgetter("effective_weight")
 _unknown_drift, _guessed = attrgetter("unknown_drift"), attrgetter("guessed")
 _running, _prefill = attrgetter("slots.running"), attrgetter("prefill")
 _request_s, _prefill_rate = attrgetter("request_s"), attrgetter("prefill_rate")
 _is_full, _held_s = attrgetter("slots.is_known"), attrgetter("slots.held_s")
+_most_steps = attrgetter("most_steps")
 
 
 def price_loads(
@@ -96,6 +99,10 @@ def _add_slot_waits(
     usual_slots = sum(map(_running, full)) / len(full)
     tokens_per_round = sum(map(mul, map(_request_s, full), map(_prefill_rate, full))) / len(full)
     usual_held_s = fmean(list(filter(None, map(_held_s, candidates))) or [0])
+    # Beyond its prefill, a round cannot last longer than its answers are allowed to.
+    most_per_round = _STEP_TOKENS * fmean(
+        list(filter(None, map(_most_steps, candidates))) or [math.inf]
+    )
     most_slots = max(map(_running, candidates))
     # This runs for every replica in every decision, so it spares itself calls to min and max.
     for index, replica in enumerate(candidates):
@@ -106,7 +113,8 @@ def _add_slot_waits(
         elif not shown.is_known and slots < usual_slots:
             slots = usual_slots
         if not (shown.was_full or replica.is_deferring) and slots < shown.count < math.inf:
-            slots = shown.count
+            # The count may rest on requests that were sent during a long step, and will not fit.
+            slots = max(slots, min(shown.count, 2 * shown.running))
         if (ahead := counts[index] - slots) < 0:
             continue
         # Where prefill is the limit, an engine with more slots only keeps each for longer.
@@ -115,8 +123,10 @@ def _add_slot_waits(
         if 1 / _SAME_PACE < pace < _SAME_PACE and (pace - 1) * (size - pace) <= 0:
             pace = size if (size - 1) * (pace - 1) > 0 else 1
         # Requests that wait for prefill look the same, and that wait has been counted.
-        if (wait := (ahead + 1) / slots * tokens_per_round * pace - prefills[index]) > 0:
-            loads[index] += wait
+        rounds = (ahead + 1) / slots * pace
+        if (wait := rounds * tokens_per_round - prefills[index]) > 0:
+            most = rounds * most_per_round
+            loads[index] += wait if wait < most else most
 
 
 def _add_crowding(loads: list[float], candidates: Sequence[Replica], counts: list[float]) -> None:

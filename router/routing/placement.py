@@ -37,7 +37,7 @@ class Lease:
     """The load that one attempt has booked on one replica."""
 
     __slots__ = ("_placer", "backlog", "booked_at", "cached", "indexed", "is_open", "last_used",
-                 "prefill", "prompt", "reason", "replica", "stamp")  # fmt: skip
+                 "prefill", "prompt", "reason", "replica", "stamp", "uses_adapter")  # fmt: skip
 
     def __init__(
         self, placer: "Placer", choice: Choice, prompt: Prompt, held: int, indexed: bool, now: float
@@ -54,6 +54,7 @@ class Lease:
         self.last_used = self.stamp = 0
         self.backlog = 0
         self.is_open = True
+        self.uses_adapter = False
 
     def prefilled(self) -> None:
         if self.prefill:
@@ -155,6 +156,7 @@ class Placer:
         now: float,
         indexed: bool,
         shows_first_token: bool,
+        uses_adapter: bool = False,
     ) -> Lease:
         """An unindexed prompt takes room in the cache, and no later request can match it. If the
         reply shows no first token, prefill is released when it should have been computed."""
@@ -172,6 +174,8 @@ class Placer:
             heapq.heappush(self._deadlines, (now + wait_s, next(self._order), lease))
         # Load is booked last, so that a fault above leaves none without a lease to release it.
         replica.add(1, lease.prefill, prompt.tokens + ANSWER_TOKENS, lease.backlog)
+        lease.uses_adapter = uses_adapter
+        replica.adapter_requests += uses_adapter
         if self.listener:
             self.listener.load_changed(replica)
         return lease
@@ -203,6 +207,7 @@ class Placer:
     def release(self, lease: Lease, arrived: bool, output_tokens: int, now: float | None) -> None:
         replica, prompt = lease.replica, lease.prompt
         self.unbook(lease, 1, lease.prefill, prompt.tokens + ANSWER_TOKENS)
+        replica.adapter_requests -= lease.uses_adapter
         chain = prompt.chain if lease.indexed else b""
         if not arrived:
             if chain:

@@ -45,6 +45,8 @@ class Job(msgspec.Struct, eq=False):
     indexed: bool = True
     shows_first_token: bool = True
     is_pinned: bool = False  # it refers to a response that one replica has stored
+    uses_adapter: bool = False
+    most_steps: int = 0  # that its answer can take; 0 if it has no limit
     preferred: Replica | None = None  # overrules the policy, for as long as it is a candidate
     preferred_reason: Reason = "warm"
     # Set for a job that has to wait.

@@ -13,6 +13,7 @@ DEFAULT_OFFLOAD_PRICE = 0.15  # 128 KB a token at 20 GB/s, against a prefill of 
 
 _DEFAULT_REQUEST_S = 2.0
 _RECENT_REQUESTS = 16
+_LONG_ANSWER_STEPS = 4096
 
 
 class Load(NamedTuple):
@@ -29,11 +30,14 @@ class Replica:
         "_finished",
         "_given_offload",
         "_others",
+        "_sent",
+        "adapter_requests",
         "backlog",
         "block_tokens",
         "cache_tokens",
         "capacity_tokens",
         "churn",
+        "deferred_backlog",
         "effective_weight",
         "guessed",
         "has_adapters",
@@ -43,6 +47,7 @@ class Replica:
         "is_deferring",
         "is_shared",
         "load_price",
+        "most_steps",
         "name",
         "offload_is_assumed",
         "offload_price",
@@ -85,6 +90,7 @@ class Replica:
         self.offload_price = DEFAULT_OFFLOAD_PRICE  # of loading a token, in tokens of prefill
         self.churn = 0.0  # tokens that its cache has lately taken in, over or under its part
         self.is_deferring = False  # some requests wait in the engine, and none for capacity
+        self.deferred_backlog = 0  # the backlog at that report, which new requests would pass
         # Unknown senders have shown for two reports. Acting on the first would draw a whole queue to
         # the replicas whose reports come a moment later.
         self.is_shared = False
@@ -100,8 +106,10 @@ class Replica:
         # The ledger: totals over this router, its peers and unknown senders.
         self.requests = self.prefill = self.tokens = 0
         self.backlog = 0  # the prefill that is known, and not just guessed, to be still to come
+        self.adapter_requests = 0  # of this router's own
         self.request_s = _DEFAULT_REQUEST_S  # how long our recent requests here have taken
-        self._finished = 0
+        self.most_steps = 0.0  # the mean limit on their answers; 0 until one has been sent
+        self._sent = self._finished = 0
         self._others: dict[str, Load] = {}
 
     def __repr__(self) -> str:
@@ -128,6 +136,12 @@ class Replica:
         self.prefill += prefill
         self.tokens += tokens
         self.backlog += backlog
+
+    def note_sent(self, most_steps: int) -> None:
+        if self._sent < _RECENT_REQUESTS:
+            self._sent += 1
+        steps = most_steps if 0 < most_steps < _LONG_ANSWER_STEPS else _LONG_ANSWER_STEPS
+        self.most_steps += (steps - self.most_steps) / self._sent
 
     def note_finished(self, seconds: float) -> None:
         self.window.note_finished()

@@ -11,7 +11,7 @@ from statistics import fmean
 
 _FIRST_GUESS = 8
 _GROWTH, _GROWTH_STEP = 1.5, 4
-_SAMPLE = 16
+_SAMPLE, _FULL_SAMPLE = 16, 256  # requests: the fewest that give a pace, and the most that count
 _REPORTS = 16
 _LEVEL_AFTER = 6  # reports; several that were asked for early can fall within one long step
 # Reports. When many requests end together, those sent in their place show only two steps later.
@@ -104,7 +104,7 @@ class Slots:
             totals.clear()
         if not totals or requests > totals[-1][0]:
             totals.append((requests, seconds))
-        while len(totals) > 1 and requests - totals[1][0] >= _SAMPLE:
+        while len(totals) > 1 and requests - totals[1][0] >= _FULL_SAMPLE:
             totals.popleft()
         if (sample := requests - totals[0][0]) >= _SAMPLE:
             # Where prefill is the limit, fewer than `running` are in use most of the time.

@@ -46,7 +46,15 @@ def book_prefill(
     if split_s > _TIMES_AS_LONG * unsplit_s + _MORE_S:
         return None
     decode.receive(prompt.tokens)
-    return placer.book(prompt, choice, held, now, decode.indexed, shows_first_token=True)
+    return placer.book(
+        prompt,
+        choice,
+        held,
+        now,
+        decode.indexed,
+        shows_first_token=True,
+        uses_adapter=decode.uses_adapter,
+    )
 
 
 def unarrived_tokens(decode: Lease, splits: Iterable[tuple[Lease, int]]) -> int:

@@ -9,7 +9,7 @@ from router.api.usage import Usage
 from router.decision import eligibility
 from router.lab.workloads.words import text_of
 from tests.rig.decisions import Decisions
-from tests.rig.stack import chat, until
+from tests.rig.stack import CHAT, chat, until
 
 NOTHING = (0, 0, 0, 0)
 
@@ -145,3 +145,14 @@ async def test_no_fault_or_change_of_fleet_leaves_a_job_queued_or_a_lease_open(s
     monkeypatch.undo()
     rig.set_servers(a=2)
     assert (await rig.decide(big("after"))).server.name == "a"
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "most_steps"),
+    [(CHAT, {"max_tokens": 7}, 7), (CHAT, {"max_tokens": None}, 0), ("/v1/embeddings", {}, 1)],
+)
+async def test_a_job_says_how_many_steps_its_answer_can_take(path, fields, most_steps):
+    rig = Decisions()
+    rig.set_servers(a=1)
+    decision = await rig.decide(chat(1, input="text", **fields), path=path)
+    assert decision.job.most_steps == most_steps

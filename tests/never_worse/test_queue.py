@@ -290,6 +290,36 @@ async def test_a_first_burst_soon_fills_large_engines(stack):
 
 
 @virtual_time
+@pytest.mark.parametrize(
+    ("words", "max_tokens", "sent"),
+    [(20, 2, 155), (20, 99, 32), (300, 2, 32)],
+    ids=["brief", "long answers", "long prompts"],
+)
+async def test_most_of_a_first_burst_of_brief_requests_waits_for_no_report(
+    stack, words, max_tokens, sent
+):
+    replica = await stack.replica(step_s=0.25)
+    router = await stack.router([replica], **DEFAULTS)
+    await asyncio.sleep(2)
+    start(stack, (router.post(chat(text_of(n, words), max_tokens=max_tokens)) for n in range(200)))
+    await asyncio.sleep(0.03)
+    assert len(replica.seen) == pytest.approx(sent, abs=10)
+
+
+@virtual_time
+async def test_only_requests_for_adapters_are_counted_as_such_and_only_while_they_last(stack):
+    replica = await stack.replica(adapters=["a"], loadable=["b"], step_s=0.25)
+    router = await stack.router([replica], **DEFAULTS)
+    (ours,) = router.app.placer.replicas.values()
+    bodies = [lasting(2, 0), lasting(2, 1, model="a"), lasting(2, 2, model="b")]
+    requests = start(stack, map(router.post, bodies))
+    await asyncio.sleep(1)
+    assert (ours.requests, ours.adapter_requests) == (3, 2)
+    await asyncio.gather(*requests)
+    assert ours.adapter_requests == 0
+
+
+@virtual_time
 async def test_a_batch_of_long_prompts_keeps_the_steps_full(stack):
     replica = await stack.replica(step_s=0.04, prefill_tokens_per_s=25_000, cache_tokens=400_000)
     router = await stack.router([replica], **DEFAULTS)

@@ -86,6 +86,7 @@ async def test_an_engine_reports_how_long_its_requests_kept_their_slots(stack, s
     assert is_whole(await router.post(fresh(9, max_tokens=50)))
     after = await report()
     assert after.finished == before.finished + 1
+    assert after.first_tokens == before.first_tokens + 1
     gaps_s = after.token_gaps_s - before.token_gaps_s
     prefill_s = after.prefill_seconds - before.prefill_seconds
     assert after.slot_seconds - before.slot_seconds == pytest.approx(prefill_s + gaps_s, rel=0.01)

@@ -53,8 +53,38 @@ def test_an_engine_seen_only_between_rounds_still_shows_its_slots(tokens):
     engine = engine_with(12)
     for rounds in (1, 2):
         steps, ended = rounds * tokens, rounds * 8
-        show(engine, 0, 12, steps=steps, finished=ended, token_gaps=ended * (tokens - 1))
+        outputs = {"first_tokens": ended, "token_gaps": ended * (tokens - 1)}
+        show(engine, 0, 12, steps=steps, finished=ended, **outputs)
     assert engine.replica.slots.count == 8
+
+
+def test_a_request_counts_once_in_the_step_that_ends_it():
+    engine = engine_with(12)
+    show(engine, 4, 8, steps=1, first_tokens=4)
+    show(engine, 0, 8, steps=2, first_tokens=4, token_gaps=4, finished=4)
+    assert engine.replica.slots.running == 4
+
+
+@pytest.mark.parametrize(
+    ("adapter_requests", "waiting", "is_full"),
+    [(20, 28, True), (28, 28, False), (20, 20, False)],
+    ids=["base requests wait", "only adapters may", "the base requests may not have arrived"],
+)
+def test_with_no_reasons_given_a_waiting_base_request_shows_a_full_engine(
+    adapter_requests, waiting, is_full
+):
+    engine = engine_with(32)
+    replica = engine.replica
+    replica.has_adapters, replica.adapter_requests = True, adapter_requests
+    show(engine, 4, waiting)
+    assert (replica.slots.was_full, replica.is_deferring) == (is_full, not is_full)
+
+
+def test_a_few_quick_requests_do_not_set_the_pace_of_an_engine_that_has_shown_more():
+    engine = engine_with(30)
+    for finished, seconds in ((0, 0), (100, 100), (120, 102)):
+        show(engine, 4, 26, finished=finished, slot_seconds=seconds)
+    assert engine.replica.slots.held_s == 102 / 120
 
 
 @pytest.mark.parametrize(("steps", "is_rising"), [((1, 1), True), ((1, 2), False)])
@@ -137,3 +167,10 @@ def test_a_window_does_not_grow_while_the_engine_has_prompts_to_compute():
     assert window.size == 32
     window.press(2.5)
     assert window.size == 64
+
+
+@pytest.mark.parametrize(("prefills", "each"), [(0, 100), (2, 225), (64, 4100)])
+def test_an_engines_first_few_prompts_do_not_set_the_size_of_unknown_ones(prefills, each):
+    engine = engine_with(4)
+    show(engine, 5, 0, prefill_tokens=4100 * prefills, prefills=prefills, times=2)
+    assert engine.replica.other(UNKNOWN_SENDER).tokens == each

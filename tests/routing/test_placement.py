@@ -261,6 +261,16 @@ def test_neither_luck_nor_load_makes_a_gpu_of_the_same_kind_look_different(first
     assert [engine.replica.effective_weight for engine in engines] == [1, 1, 1]
 
 
+def test_a_saturated_engine_is_not_taken_for_a_slow_one():
+    engines = [EngineStats(Replica(name)) for name in "abc"]
+    for now in range(1, 12):
+        # All compute as much, but the last has four prompts in each step.
+        for engine, sharing in zip(engines, (1, 1, 4), strict=True):
+            engine.observe(EngineReport(0, 0, 10_000 * now, sharing * now, now), 0, now)
+    set_effective_weights(engines, 12, 0)
+    assert [engine.replica.effective_weight for engine in engines] == [1, 1, 1]
+
+
 def churn_after(written, caches=None, joined_at=None):
     engines = [
         EngineStats(Replica(str(n), (caches or {}).get(n, 100_000))) for n in range(len(written))

@@ -68,6 +68,7 @@ class LiveEngine:
             await asyncio.sleep(max(0.0, due - time.monotonic()))
             for request in step.prefilled:
                 request.owner.first_token_at = time.monotonic()
+                counters["time_to_first_token_seconds_count"] += 1
                 counters["prompt_tokens_total"] += request.prompt_tokens
             counters["generation_tokens_total"] += len(engine.decoding)
             counters["iteration_tokens_total_count"] += bool(engine.decoding)

@@ -280,7 +280,7 @@ class World:
             return
         for router in self.routers:
             for engine, gpu in zip(router.engines, self.gpus.values(), strict=True):
-                engine.observe(gpu.report(), engine.booked())
+                engine.observe(gpu.report(), engine.booked(), self.now)
             set_effective_weights(router.engines[self.setup.prefillers :], self.now, 0)
             if router.prefillers:
                 set_effective_weights(router.engines[: self.setup.prefillers], self.now, 0)
