@@ -148,11 +148,11 @@ async def test_no_fault_or_change_of_fleet_leaves_a_job_queued_or_a_lease_open(s
 
 
 @pytest.mark.parametrize(
-    ("path", "fields", "most_steps"),
-    [(CHAT, {"max_tokens": 7}, 7), (CHAT, {"max_tokens": None}, 0), ("/v1/embeddings", {}, 1)],
+    ("path", "max_tokens", "most_steps"),
+    [(CHAT, 7, 7), (CHAT, None, 0), ("/v1/embeddings", None, 1)],
 )
-async def test_a_job_says_how_many_steps_its_answer_can_take(path, fields, most_steps):
+async def test_a_job_says_how_many_steps_its_answer_can_take(path, max_tokens, most_steps):
     rig = Decisions()
     rig.set_servers(a=1)
-    decision = await rig.decide(chat(1, input="text", **fields), path=path)
+    decision = await rig.decide(chat(1, input="text", max_tokens=max_tokens), path=path)
     assert decision.job.most_steps == most_steps
