@@ -3,7 +3,7 @@ import pytest
 from tests.rig import differential
 
 QUICK = (4, 122, 5062, 5111, 7070)
-SLOW = (1, 100, 150, 153, 1011, 1051, 2014, 3051, 5060, 7060, 8140, 8235)
+SLOW = (1, 100, 150, 153, 208, 1011, 1051, 2014, 3051, 5060, 7060, 8140, 8235, 9005, 9153, 20006)
 
 
 @pytest.mark.virtual_time
