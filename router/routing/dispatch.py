@@ -15,6 +15,7 @@ from router.routing.placement import ANSWER_TOKENS, Lease, Placer
 from router.routing.policies import Choice
 from router.routing.queue import Answer, FairQueue, Flow, Job, Lane, Refusal
 from router.routing.replica import Replica
+from router.routing.spread import is_blind, within_part
 
 STRANDED_FOR_S = 60.0  # how long waiting requests outlast the loss of their last replica
 
@@ -119,12 +120,17 @@ class Dispatcher:
         has_room: Callable[[Replica], bool] | None = None,
     ) -> Lease:
         """Places the job whatever the load. A retry comes straight here."""
+        is_split = is_blind(candidates)
         if job.preferred and job.preferred in candidates:
             choice = Choice(job.preferred, job.preferred_reason)
             held = self.placer.match(job.prompt).held.get(job.preferred, 0)
             has_room = None
         else:
             choice, held = self.placer.choose(job.prompt, candidates)
+            if is_split and choice.reason in _COLD:
+                candidates = within_part(candidates, job.constraint)
+                if choice.replica not in candidates:
+                    choice, held = self.placer.choose(job.prompt, candidates)
         if has_room and choice.reason in _COLD and not has_room(choice.replica):
             # Its turn has come because some replica has room, and nothing ties it to this one.
             with_room = list(filter(has_room, candidates))
@@ -134,9 +140,12 @@ class Dispatcher:
         if job.is_pinned:
             choice = Choice(choice.replica, "pinned")
         choice.replica.note_sent(job.most_steps)
-        return self.placer.book(
+        lease = self.placer.book(
             job.prompt, choice, held, now, job.indexed, job.shows_first_token, job.uses_adapter
         )
+        if is_split:
+            lease.count_as(job.constraint)
+        return lease
 
     def release(self, now: float) -> None:
         """Call whenever load may have fallen, and every few milliseconds while jobs wait."""

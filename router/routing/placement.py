@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 from typing import Protocol
 
@@ -36,8 +36,9 @@ class Listener(Protocol):
 class Lease:
     """The load that one attempt has booked on one replica."""
 
-    __slots__ = ("_placer", "backlog", "booked_at", "cached", "indexed", "is_open", "last_used",
-                 "prefill", "prompt", "reason", "replica", "stamp", "uses_adapter")  # fmt: skip
+    __slots__ = ("_placer", "backlog", "booked_at", "cached", "indexed", "is_open", "kind",
+                 "last_used", "prefill", "prompt", "reason", "replica", "stamp",
+                 "uses_adapter")  # fmt: skip
 
     def __init__(
         self, placer: "Placer", choice: Choice, prompt: Prompt, held: int, indexed: bool, now: float
@@ -55,6 +56,11 @@ class Lease:
         self.backlog = 0
         self.is_open = True
         self.uses_adapter = False
+        self.kind: Hashable = None
+
+    def count_as(self, kind: Hashable) -> None:
+        self.kind = kind
+        self.replica.kinds[kind] += 1
 
     def prefilled(self) -> None:
         if self.prefill:
@@ -208,6 +214,10 @@ class Placer:
         replica, prompt = lease.replica, lease.prompt
         self.unbook(lease, 1, lease.prefill, prompt.tokens + ANSWER_TOKENS)
         replica.adapter_requests -= lease.uses_adapter
+        if lease.kind is not None:
+            replica.kinds[lease.kind] -= 1
+            if not replica.kinds[lease.kind]:
+                del replica.kinds[lease.kind]
         chain = prompt.chain if lease.indexed else b""
         if not arrived:
             if chain:

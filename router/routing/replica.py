@@ -1,5 +1,7 @@
 """One prefix cache with an engine behind it, and the ledger of the load that it carries."""
 
+from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from router.routing.prices import LEAST_PRICE
@@ -46,6 +48,7 @@ class Replica:
         "incarnation",
         "is_deferring",
         "is_shared",
+        "kinds",
         "load_price",
         "most_steps",
         "name",
@@ -107,6 +110,7 @@ class Replica:
         self.requests = self.prefill = self.tokens = 0
         self.backlog = 0  # the prefill that is known, and not just guessed, to be still to come
         self.adapter_requests = 0  # of this router's own
+        self.kinds: Counter[Hashable] = Counter()  # of those that are being split evenly
         self.request_s = _DEFAULT_REQUEST_S  # how long our recent requests here have taken
         self.most_steps = 0.0  # the mean limit on their answers; 0 until one has been sent
         self._sent = self._finished = 0

@@ -1,0 +1,66 @@
+"""How a batch is split while an engine's metrics come too late to show its size."""
+
+from collections import Counter
+
+import pytest
+
+from router.prompt.chain import Prompt
+from router.routing.constraint import Constraint
+from router.routing.dispatch import Dispatcher, QueueLimits
+from router.routing.placement import Placer
+from router.routing.policies import Tuning
+from router.routing.queue import Job
+from router.routing.replica import Replica
+
+
+class Fleet:
+    """Only the second replica has the adapter."""
+
+    def __init__(self, is_late=True):
+        self.plain, self.with_adapter = self.replicas = [Replica("plain"), Replica("with adapter")]
+        self.with_adapter.hides_senders = is_late
+        placer = Placer("warm", Tuning())
+        placer.set_members(self.replicas)
+        self.dispatcher = Dispatcher(placer, QueueLimits(), lambda _: self.replicas)
+
+    def send(self, model, count, tokens=100, chain=b""):
+        candidates = self.replicas if model == "base" else [self.with_adapter]
+        job = Job(Prompt(tokens=tokens, chain=chain), Constraint(model))
+        return [self.dispatcher.place(job, candidates, 0) for _ in range(count)]
+
+    def on_plain(self, leases):
+        return Counter(lease.replica for lease in leases)[self.plain]
+
+
+@pytest.mark.parametrize(
+    ("is_late", "weight", "expected"), [(True, 1, 60), (True, 2, 80), (False, 1, 110)]
+)
+def test_work_that_only_others_can_do_earns_a_replica_of_unknown_size_no_more(
+    is_late, weight, expected
+):
+    fleet = Fleet(is_late)
+    fleet.plain.effective_weight = weight
+    fleet.send("adapter", 100)
+    assert fleet.on_plain(fleet.send("base", 120)) == pytest.approx(expected, abs=2)
+
+
+def test_a_few_requests_still_avoid_a_long_prompt():
+    fleet = Fleet()
+    fleet.send("adapter", 1, tokens=100_000)
+    assert fleet.on_plain(fleet.send("base", 8)) == 8
+
+
+def test_a_hit_is_not_given_up_for_an_even_split():
+    fleet = Fleet()
+    fleet.send("adapter", 100)
+    asked = {"tokens": 25_600, "chain": bytes(range(200)) * 4}
+    assert fleet.on_plain(fleet.send("base", 1, **asked)) == 1
+    fleet.plain.kinds[Constraint("base")] += 20
+    assert fleet.on_plain(fleet.send("base", 1, **asked)) == 1
+
+
+def test_requests_that_have_ended_leave_no_count():
+    fleet = Fleet()
+    for lease in fleet.send("base", 20):
+        lease.close()
+    assert [replica.kinds for replica in fleet.replicas] == [{}, {}]
