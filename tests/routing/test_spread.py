@@ -11,6 +11,7 @@ from router.routing.placement import Placer
 from router.routing.policies import Tuning
 from router.routing.queue import Job
 from router.routing.replica import Replica
+from router.routing.spread import within_part
 
 
 class Fleet:
@@ -64,3 +65,13 @@ def test_requests_that_have_ended_leave_no_count():
     for lease in fleet.send("base", 20):
         lease.close()
     assert [replica.kinds for replica in fleet.replicas] == [{}, {}]
+
+
+def test_equal_counts_leave_every_replica_even_where_their_mean_is_rounded_down():
+    replicas = [Replica(str(n)) for n in range(7)]
+    for replica in replicas:
+        replica.effective_weight = 0.7
+    for count in range(100):
+        for replica in replicas:
+            replica.kinds["base"] = count
+        assert within_part(replicas, "base") == replicas
