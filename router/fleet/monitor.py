@@ -109,6 +109,8 @@ class Monitor:
                     await self._fleet.pacer.turn("probes")
                     await self._scrape()
             server.metrics_wanted.clear()
+            if any(engine.needs_second_report for engine in server.engines.values()):
+                server.ask_for_metrics()
 
     async def _check(self) -> None:
         server = self._server

@@ -17,6 +17,7 @@ _TRUSTED_SAMPLES = 8
 _SAME_SPEED = 1.3  # measured speeds this close are noise
 _TYPICAL_PROMPT_TOKENS = 2000
 _FIRST_SHARE = 0.1
+_FEW_REQUESTS = 8
 _LEAST_OFFLOAD_PRICE = 0.02  # so that a hit on the GPU always wins a tie
 
 
@@ -51,6 +52,7 @@ class EngineStats:
         self.typical_rate = 0.0  # of prefill, with whatever shared its steps
         self.has_report = False
         self._unbooked = 0
+        self._uncounted = 0  # of those, the ones that no second report has shown yet
         self._is_unused = False  # by any router that we hear from, at the last report
         self._last = EngineReport()
         self._batch = 0  # the mean number of requests in its latest steps
@@ -59,6 +61,12 @@ class EngineStats:
     @property
     def is_measured(self) -> bool:
         return len(self._rates) >= _TRUSTED_SAMPLES
+
+    @property
+    def needs_second_report(self) -> bool:
+        """Other senders seem to have added much to our load. Until that is confirmed, this engine
+        looks emptier than any that has reported twice."""
+        return self._uncounted > max(_FEW_REQUESTS, self.replica.requests / 2)
 
     def start_gradually(self, now: float) -> None:
         self.joined_at = now
@@ -87,7 +95,10 @@ class EngineStats:
         running = max(int(report.running), self._batch)
         replica.slots.observe(running, int(deferred), waiting, in_flight, has_stepped)
         replica.slots.note_finished(report.finished, report.slot_seconds)
-        replica.window.observe(replica.slots.running, int(deferred), waiting > 0, in_flight)
+        self._uncounted = max(0, self._unbooked - foreign)
+        replica.window.observe(
+            replica.slots.running, int(deferred), waiting > 0, in_flight, self._uncounted
+        )
         each = self._usual_prefill(report)
         load = Load(foreign, min(foreign, waiting) * each, foreign * each)
         replica.set_other(UNKNOWN_SENDER, load)
@@ -100,6 +111,7 @@ class EngineStats:
 
     def forget_report(self) -> None:
         self.has_report = False
+        self._uncounted = 0
         self._unbooked = self.replica.unknown_drift = self.replica.deferred_backlog = 0
         self.replica.is_deferring = self.replica.is_shared = False
         self.replica.slots.forget()

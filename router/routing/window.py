@@ -23,9 +23,13 @@ class Window:
         self.proven = 0  # the part that rests on requests that the engine has shown running
         self._pressed_at: float | None = None
 
-    def observe(self, running: int, deferred: int, is_full: bool, in_flight: int) -> None:
-        self.proven = 2 * running + _SPARE
-        size = max(_FIRST, self.proven + 2 * deferred)
+    def observe(
+        self, running: int, deferred: int, is_full: bool, in_flight: int, uncounted: int = 0
+    ) -> None:
+        """`uncounted` requests show in this report for the first time, and are not ours. Their
+        sender will claim their part of the room at the same moment as we claim ours."""
+        self.proven = 2 * max(0, running - uncounted) + _SPARE
+        size = max(_FIRST, 2 * (running + deferred) + _SPARE)
         if is_full or size > self.size or self.size == math.inf:
             self.size, self._pressed_at = size, None
         elif in_flight < self.size / 2:

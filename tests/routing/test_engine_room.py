@@ -143,6 +143,26 @@ def test_the_window_follows_what_an_engine_has_shown_and_ends_with_its_reports()
     assert window.size == math.inf
 
 
+@pytest.mark.parametrize(("reports", "proven"), [(1, 70), (2, 134)])
+def test_room_that_others_requests_prove_is_claimed_only_once_they_count_as_load(reports, proven):
+    engine = engine_with(32)
+    show(engine, 64, times=reports)
+    assert (engine.replica.window.size, engine.replica.window.proven) == (134, proven)
+
+
+@pytest.mark.parametrize(
+    ("ours", "shown", "reports", "is_needed"),
+    [(32, 64, 1, True), (32, 64, 2, False), (2, 10, 1, False), (100, 130, 1, False)],
+    ids=["doubled", "confirmed", "few", "small part"],
+)
+def test_a_jump_in_others_requests_calls_for_a_second_report(ours, shown, reports, is_needed):
+    engine = engine_with(ours)
+    show(engine, shown, times=reports)
+    assert engine.needs_second_report is is_needed
+    engine.forget_report()
+    assert not engine.needs_second_report
+
+
 def test_only_a_window_that_holds_requests_back_grows_without_a_report():
     engine = engine_with(0)
     replica, window = engine.replica, engine.replica.window
