@@ -54,7 +54,9 @@ class Gate:
         flow, batch_tokens, is_brief = need
         if replica.hides_senders and not (flow.has_rivals or self._bounds_wait):
             return True  # holding would order no tenants, and may give our place to others
-        depth = _BATCH_DEPTH if batch_tokens and not flow.has_rivals else 1
+        # A prompt for an adapter may have been deferred since the last report, leaving steps idle.
+        is_backlog_unsure = replica.adapter_requests and not self._bounds_wait
+        depth = _BATCH_DEPTH if (batch_tokens or is_backlog_unsure) and not flow.has_rivals else 1
         least_tokens = _MIN_BACKLOG_TOKENS if depth == 1 else _MIN_BATCH_TOKENS / depth
         most_tokens = depth * max(
             least_tokens, batch_tokens, self._backlog_s * replica.prefill_rate

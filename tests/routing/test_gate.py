@@ -40,6 +40,23 @@ def test_a_deferred_request_excuses_only_the_backlog_that_its_engine_has_looked_
     assert has_room_after(steps=2)
 
 
+@pytest.mark.parametrize(
+    ("for_adapters", "flow", "bounds_wait", "has_room"),
+    [
+        (1, Flow(), False, True),
+        (0, Flow(), False, False),
+        (1, Flow(has_rivals=True), False, False),
+        (1, Flow(), True, False),
+    ],
+    ids=["adapters", "base model", "tenants to order", "a limit on waiting"],
+)
+def test_a_backlog_that_may_be_deferred_is_kept_deeper(for_adapters, flow, bounds_wait, has_room):
+    replica = Replica("gpu")
+    replica.add(requests=2, prefill=9000, tokens=9000, backlog=9000)
+    replica.adapter_requests = for_adapters
+    assert Gate(0.1, bounds_wait).has_room(replica, Need(flow), 0) is has_room
+
+
 @pytest.mark.parametrize("has_stepped", [False, True])
 def test_a_full_engine_is_asked_for_reports_until_it_has_stopped_filling(has_stepped):
     replica, gate, asked = Replica("gpu"), Gate(0.1, bounds_wait=False), []
