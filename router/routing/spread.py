@@ -1,21 +1,21 @@
-"""Splits each kind of request evenly while some engine's reports come too late to show its size.
+"""Splits each kind of request evenly while no report has shown some engine's size.
 
 Equal loads would send a replica more of one kind, to make up for a kind that only the others can
 serve. If that replica is the small one, a batch then takes longer than with round robin.
 """
 
 from collections.abc import Hashable, Sequence
-from operator import attrgetter
 
 from router.routing.replica import Replica
 
 _BATCH_EACH = 8  # with fewer of a kind on a replica, their sizes matter more than their number
 
-_is_late = attrgetter("hides_senders")
-
 
 def is_blind(candidates: Sequence[Replica]) -> bool:
-    return any(map(_is_late, candidates))
+    """Reports come too late, or an engine is still in the first step of a burst."""
+    return any(
+        r.hides_senders or (r.requests > _BATCH_EACH and r.slots.running == 1) for r in candidates
+    )
 
 
 def within_part(candidates: Sequence[Replica], kind: Hashable) -> list[Replica]:

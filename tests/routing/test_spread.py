@@ -1,4 +1,4 @@
-"""How a batch is split while an engine's metrics come too late to show its size."""
+"""How a batch is split while no report has shown an engine's size."""
 
 from collections import Counter
 
@@ -11,15 +11,17 @@ from router.routing.placement import Placer
 from router.routing.policies import Tuning
 from router.routing.queue import Job
 from router.routing.replica import Replica
-from router.routing.spread import within_part
+from router.routing.spread import is_blind, within_part
 
 
 class Fleet:
     """Only the second replica has the adapter."""
 
-    def __init__(self, is_late=True):
+    def __init__(self, is_late=True, has_shown_size=True):
         self.plain, self.with_adapter = self.replicas = [Replica("plain"), Replica("with adapter")]
         self.with_adapter.hides_senders = is_late
+        for replica in self.replicas:
+            replica.slots.running = 64 if has_shown_size else 1
         placer = Placer("warm", Tuning())
         placer.set_members(self.replicas)
         self.dispatcher = Dispatcher(placer, QueueLimits(), lambda _: self.replicas)
@@ -43,6 +45,19 @@ def test_work_that_only_others_can_do_earns_a_replica_of_unknown_size_no_more(
     fleet.plain.effective_weight = weight
     fleet.send("adapter", 100)
     assert fleet.on_plain(fleet.send("base", 120)) == pytest.approx(expected, abs=2)
+
+
+def test_a_burst_is_split_evenly_until_its_first_step_has_ended():
+    fleet = Fleet(is_late=False, has_shown_size=False)
+    fleet.send("adapter", 100)
+    assert fleet.on_plain(fleet.send("base", 120)) == pytest.approx(60, abs=2)
+
+
+def test_an_idle_engine_that_has_shown_nothing_does_not_even_out_the_others():
+    fleet = Fleet(is_late=False)
+    fleet.plain.slots.running = 1
+    fleet.send("adapter", 100)
+    assert not is_blind(fleet.replicas)
 
 
 def test_a_few_requests_still_avoid_a_long_prompt():
