@@ -24,6 +24,7 @@ _OVERTAKEN_FOR = 4  # times a request's own prefill time
 _BATCH_EACH = 4  # a lane with this many jobs for each replica is a batch, as is one that is late
 _CALM_AFTER_S = 1.0
 _MORE_REQUESTS = 2
+_LARGER = 1.5  # times as many requests running; less may be only a difference in their prompts
 _BRIEF_STEPS = 16
 # A longer pass would hold up the streams.
 _ANSWERS_PER_PASS, _REPLICAS_PER_PASS, _LANES_WITHOUT_ROOM = 16, 1000, 64
@@ -234,9 +235,10 @@ class Dispatcher:
 
 def _may_stand_in(with_room: Replica, cheapest: Replica) -> bool:
     """Room can also mean that no limit is known, or that others' requests entitle us to any number.
-    Neither may draw the whole queue, so only proven room counts in full."""
+    Neither may draw the whole queue, so only the proven room of a larger engine counts in full."""
     if with_room.slots.has_round_waiting and not cheapest.slots.was_full:
         return False
     most = 0 if with_room.hides_senders else _MORE_REQUESTS
     here, there = sure_requests((cheapest, with_room))
-    return there <= max(here + most, with_room.window.proven)
+    is_larger = with_room.slots.running > _LARGER * cheapest.slots.running
+    return there <= here + most or (is_larger and there <= with_room.window.proven)
