@@ -19,7 +19,6 @@ from router.routing.spread import is_blind, within_part
 
 STRANDED_FOR_S = 60.0  # how long waiting requests outlast the loss of their last replica
 
-_COLD = ("ring", "least_load", "no_prefix")
 _OVERTAKEN_FOR = 4  # times a request's own prefill time
 _BATCH_EACH = 4  # a lane with this many jobs for each replica is a batch, as is one that is late
 _CALM_AFTER_S = 1.0
@@ -128,11 +127,11 @@ class Dispatcher:
             has_room = None
         else:
             choice, held = self.placer.choose(job.prompt, candidates)
-            if is_split and choice.reason in _COLD:
+            if is_split and choice.is_movable:
                 candidates = within_part(candidates, job.constraint)
                 if choice.replica not in candidates:
                     choice, held = self.placer.choose(job.prompt, candidates)
-        if has_room and choice.reason in _COLD and not has_room(choice.replica):
+        if has_room and choice.is_movable and not has_room(choice.replica):
             # Its turn has come because some replica has room, and nothing ties it to this one.
             with_room = list(filter(has_room, candidates))
             other, other_held = self.placer.choose(job.prompt, with_room or candidates)

@@ -43,6 +43,12 @@ class Tuning:
 class Choice(NamedTuple):
     replica: Replica
     reason: Reason
+    is_common_hit: bool = False  # every candidate holds as much of the prompt on its GPU
+
+    @property
+    def is_movable(self) -> bool:
+        """Another candidate would lose no hit that is worth waiting for."""
+        return self.is_common_hit or self.reason in ("ring", "least_load", "no_prefix")
 
 
 class Policy(Protocol):
@@ -141,8 +147,9 @@ class Warm:
         if is_cold:
             home = self._ring.home(self._ring_key(prompt, deepest), candidates)
             choice = self._home_within(_HOME_SLACK * new_tokens, home, candidates, loads)
-            is_known = deepest > popular and deepest >= new_tokens
-            return Choice(choice.replica, "warm") if is_known else choice
+            if deepest > popular and deepest >= new_tokens:
+                return Choice(choice.replica, "warm", is_common_hit=not offloaded)
+            return choice
 
         # A popular opening needs more holders, so missing it costs only this request's wait.
         costs = [

@@ -42,7 +42,9 @@ def test_a_price_that_is_set_overrules_the_learnt_one(setting, chosen):
 
 def test_a_hit_in_the_cpu_tier_costs_its_load_time_and_far_less_than_a_miss():
     replicas = on_gpu, in_tier, cold = [Replica(name) for name in "abc"]
-    policy = make_policy("warm", Tuning(), Ring(), 64)
+    ring = Ring()
+    ring.set_members(replicas)
+    policy = make_policy("warm", Tuning(), ring, 64)
     prompt = Prompt(bytes(8 * 160), 10_300)
     match = Match({on_gpu: 10_240, in_tier: 10_240}, 0, {in_tier: 10_240})
     loading_s = 10_240 / 100_000
@@ -51,9 +53,10 @@ def test_a_hit_in_the_cpu_tier_costs_its_load_time_and_far_less_than_a_miss():
 
     def chosen(waiting_s):
         on_gpu.prefill = int(waiting_s * on_gpu.prefill_rate)
-        return policy(prompt, match, replicas)
+        return policy(prompt, match, replicas)[:2]
 
     assert chosen(0.9 * loading_s) == (on_gpu, "warm")
     assert chosen(1.1 * loading_s) == (in_tier, "warm")
+    assert not policy(prompt, match, [on_gpu, in_tier]).is_movable
     in_tier.prefill = 20_000
     assert policy(prompt, match, [in_tier, cold]).replica is in_tier

@@ -75,6 +75,30 @@ def test_a_hit_is_not_given_up_for_an_even_split():
     assert fleet.on_plain(fleet.send("base", 1, **asked)) == 1
 
 
+def share_an_opening(fleet):
+    asked = {"tokens": 6500, "chain": bytes(range(200)) * 4}
+    for replica in fleet.replicas:
+        fleet.dispatcher.placer.occupancy.record(replica, asked["chain"])
+    return asked
+
+
+def test_an_opening_that_every_replica_holds_does_not_stop_the_even_split():
+    fleet = Fleet()
+    asked = share_an_opening(fleet)
+    fleet.send("adapter", 100, tokens=6500, chain=bytes(800))
+    leases = fleet.send("base", 120, **asked)
+    assert {lease.reason for lease in leases} == {"warm"}
+    assert fleet.on_plain(leases) == pytest.approx(60, abs=2)
+
+
+def test_an_opening_that_every_replica_holds_does_not_tie_a_request_to_a_full_one():
+    fleet = Fleet(is_late=False)
+    job = Job(Prompt(**share_an_opening(fleet)), Constraint("base"))
+    fleet.send("adapter", 1, tokens=100_000)
+    lease = fleet.dispatcher.place(job, fleet.replicas, 0, lambda r: r is fleet.with_adapter)
+    assert (lease.replica, lease.reason) == (fleet.with_adapter, "warm")
+
+
 def test_requests_that_have_ended_leave_no_count():
     fleet = Fleet()
     for lease in fleet.send("base", 20):
