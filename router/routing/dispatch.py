@@ -237,6 +237,8 @@ def _may_stand_in(with_room: Replica, cheapest: Replica) -> bool:
     Neither may draw the whole queue, so only the proven room of a larger engine counts in full."""
     if with_room.slots.has_round_waiting and not cheapest.slots.was_full:
         return False
+    if with_room.slots.was_full and cheapest.slots.running > _LARGER * with_room.slots.running:
+        return False  # as many requests would take it far longer
     most = 0 if with_room.hides_senders else _MORE_REQUESTS
     here, there = sure_requests((cheapest, with_room))
     is_larger = with_room.slots.running > _LARGER * cheapest.slots.running

@@ -1,4 +1,4 @@
-"""How a batch is split while no report has shown an engine's size."""
+"""How a batch is split between engines whose sizes differ, or have not been shown."""
 
 from collections import Counter
 
@@ -114,3 +114,15 @@ def test_equal_counts_leave_every_replica_even_where_their_mean_is_rounded_down(
         for replica in replicas:
             replica.kinds["base"] = count
         assert within_part(replicas, "base") == replicas
+
+
+@pytest.mark.parametrize(("slots", "stands_in"), [(4, False), (16, True)])
+def test_a_full_engine_that_is_far_smaller_does_not_stand_in_for_a_larger_one(slots, stands_in):
+    fleet = Fleet(is_late=False)
+    fleet.plain.slots.running, fleet.with_adapter.slots.running = 16, slots
+    for replica in fleet.replicas:
+        replica.slots.was_full = True
+    fleet.send("adapter", 1, tokens=100_000)
+    job = Job(Prompt(tokens=100, chain=b""), Constraint("base"))
+    lease = fleet.dispatcher.place(job, fleet.replicas, 0, lambda r: r is fleet.with_adapter)
+    assert (lease.replica is fleet.with_adapter) == stands_in
