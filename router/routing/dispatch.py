@@ -120,7 +120,8 @@ class Dispatcher:
         has_room: Callable[[Replica], bool] | None = None,
     ) -> Lease:
         """Places the job whatever the load. A retry comes straight here."""
-        is_split = is_blind(candidates)
+        # With the queue off, the policy has the last word. Simulated peers rely on that.
+        is_split = self._limits.max_requests > 0 and is_blind(candidates)
         if job.preferred and job.preferred in candidates:
             choice = Choice(job.preferred, job.preferred_reason)
             held = self.placer.match(job.prompt).held.get(job.preferred, 0)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.lab.engine.scheduler import EngineSpec
+from router.lab.simulation import baselines
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.capacity import Slo, summarise
 from router.lab.simulation.world import Setup, World
@@ -506,3 +507,14 @@ def test_a_simulated_peer_rule_does_not_learn_from_misses_as_we_do(caplog):
     outcomes = World(Setup(2, "match-threshold", engine=engine)).run(arrivals_of(planned, 512))
     assert sum(outcome.lease.cached > outcome.cached for outcome in outcomes) > 100
     assert "emptied" not in caplog.text
+
+
+@pytest.mark.parametrize("rule", [*baselines.PEER_RULES, baselines.POOLED])
+def test_a_simulated_peer_rule_has_the_last_word_under_load(rule):
+    planned = plan("documents", Size(120_000, working_set=2), 200, rate=50, seed=1)
+    world = World(Setup(2, rule, engine=EngineSpec(cache_tokens=60_000, block_tokens=512)))
+    placer, choices = world.routers[0].placer, []
+    choose = placer.choose
+    placer.choose = lambda *asked: choices.append(choose(*asked)) or choices[-1]
+    outcomes = world.run(arrivals_of(planned, 512))
+    assert [o.lease.replica for o in outcomes] == [choice.replica for choice, _ in choices]
