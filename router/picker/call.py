@@ -1,5 +1,6 @@
 """One ext_proc call, which carries one HTTP request and its reply in both directions."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -61,18 +62,25 @@ class Call:
         except grpc.aio.BaseError:
             raise ConnectionResetError from None
 
+    async def write_all(self, parts: Iterable[Message]) -> None:
+        for message in parts:
+            await self.write(message)
+
     async def write_body(self, phase: str, data: bytes, is_last: bool) -> None:
-        """The gateway passes on only what is written here, changed or not."""
+        await self.write_all(self.body_messages(phase, data, is_last))
+
+    def body_messages(self, phase: str, data: bytes, is_last: bool) -> Iterator[Message]:
+        """The gateway passes on only what is handed back in these, changed or not."""
         start = 0
         while len(data) - start > _CHUNK_BYTES:
-            await self.write(messages.body_chunk(phase, data[start : start + _CHUNK_BYTES], False))
+            yield messages.body_chunk(phase, data[start : start + _CHUNK_BYTES], False)
             start += _CHUNK_BYTES
         if data or is_last:
             ends = is_last and not self._trailers
-            await self.write(messages.body_chunk(phase, data[start:], ends))
+            yield messages.body_chunk(phase, data[start:], ends)
         if is_last and self._trailers:
             trailers, self._trailers = self._trailers, ""
-            await self.write(messages.keep_trailers(trailers))
+            yield messages.keep_trailers(trailers)
 
     async def _read(self) -> Message:
         try:

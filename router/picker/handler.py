@@ -5,13 +5,16 @@ it has decided, so a request that is queued or held is one whose answer has not 
 The call stays open while the reply passes through it, and whatever ends the call settles the
 decision. A call that ends cleanly with no answer would let the request through unsalted, so every
 failure is either a refusal or an error.
+
+Once the gateway has the end of a reply, the client may send its next request or read the metrics.
+So the messages that end a reply are written last, when the request is settled and reported.
 """
 
 import asyncio
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +79,8 @@ class Picker:
         self.calls.add(task)
         try:
             try:
-                await self._handle(call, await call.read_headers("request_headers"))
+                ending = await self._handle(call, await call.read_headers("request_headers"))
+                await call.write_all(ending)
             except OwnReply as own:
                 await pass_on(call, own.message)
             except ApiError as error:
@@ -86,15 +90,15 @@ class Picker:
         finally:
             self.calls.discard(task)
 
-    async def _handle(self, call: Call, opening: Message) -> None:
+    async def _handle(self, call: Call, opening: Message) -> Iterable[Message]:
+        """Gives the messages that end the reply."""
         headers = CIMultiDict(messages.headers_in(opening.request_headers))
         method, path = headers.get(":method", ""), headers.get(":path", "").partition("?")[0]
         route, response_id = find_route(path)
         surface = self._surface
         if route is None or method != route.method:
             if answer := surface.answer(method, path, headers):
-                await call.write(messages.answer(answer.status, answer.headers, answer.body))
-                return
+                return [messages.answer(answer.status, answer.headers, answer.body)]
             route = route or surface.passed_route(method, path)
         record = Record(request_id(headers), time.monotonic())
         # Every reply gets these, whoever gives it.
@@ -106,14 +110,14 @@ class Picker:
             self._check_gateway(opening, headers)
             request = self._request(call, headers, record, route, response_id)
             request.subset = subset_in(opening)
-            await self._serve(call, request, own, traceparent)
+            return await self._serve(call, request, own, traceparent)
         except (ConnectionError, OwnReply):
             raise
         except Exception as fault:  # noqa: BLE001 - it is logged, unless it is a plain refusal
             error = fault if isinstance(fault, ApiError) else _logged(record)
             record.status, record.error = error.status, error.code
             # If the reply has begun, the gateway cuts the client's connection.
-            await call.write(_refusal(error, _api_of(route, headers), own))
+            return [_refusal(error, _api_of(route, headers), own)]
         finally:
             record.total_s = time.monotonic() - record.started_at
             self._decider.reporter.finished(record)
@@ -151,19 +155,20 @@ class Picker:
         upload = partial(read_body, call, encoding, self._upload_timeout_s)
         return Request(route, headers, upload, record, call.gateway_address, response_id)
 
-    async def _serve(self, call: Call, request: Request, own: Headers, traceparent: str) -> None:
+    async def _serve(
+        self, call: Call, request: Request, own: Headers, traceparent: str
+    ) -> Iterable[Message]:
         record, sends_body = request.record, call.has_body_to_come
         if request.route is MODELS and (cards := self._decider.list_models(request)) is not None:
             record.status = 200
             listing = b'{"object":"list","data":[%b]}' % b",".join(cards)
-            await call.write(messages.answer(200, (_JSON, *own), listing))
-            return
+            return [messages.answer(200, (_JSON, *own), listing)]
         decision = await self._decider.decide(request)
         try:
             if call.has_body_to_come:
                 await read_body(call, "", self._upload_timeout_s, None)
             await self._hand_over(call, decision, traceparent, sends_body)
-            await self._relay.run(call, decision, own)
+            return await self._relay.run(call, decision, own)
         finally:
             decision.settle()
             if self._recorder:

@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections.abc import Iterable
 
 from router.api import events
 from router.api.errors import ApiError
@@ -37,7 +38,8 @@ class Relay:
         self._router_key, self._shows_decision = router_key, shows_decision
         self._has_warned = False
 
-    async def run(self, call: Call, decision: Decision, own: Headers) -> None:
+    async def run(self, call: Call, decision: Decision, own: Headers) -> Iterable[Message]:
+        """Passes on all but the end of the reply, which it gives."""
         message = await call.read_headers("response_headers")
         headers = dict(messages.headers_in(message.response_headers))
         status, record = int(headers[":status"]), decision.request.record
@@ -48,8 +50,6 @@ class Relay:
         await check_for_secrets(status, b"", decision.parsed.salt, self._router_key)
         changes = reply_changes(headers, own, record, self._shows_decision)
         head = messages.change_headers("response_headers", *changes)
-        # The gateway ends the call as soon as it has the reply's last part, and the client may send
-        # its next request. So that part is written only when the decision has been settled.
         if has_body := call.has_body_to_come:
             await call.write(head)
         if status >= 300:
@@ -59,11 +59,7 @@ class Relay:
                 self._retries.accepted(decision)
             is_stream = headers.get("content-type", "").startswith("text/event-stream")
             last = await self._answer(call, decision, status, is_stream)
-        decision.settle()
-        if has_body:
-            await call.write_body(_BODY, last, is_last=True)
-        else:
-            await call.write(head)
+        return call.body_messages(_BODY, last, is_last=True) if has_body else [head]
 
     def _follow(self, decision: Decision, served: str) -> bool:
         if served in ("", address_of(decision.server)):

@@ -11,6 +11,7 @@ import openai
 from aiohttp import web
 
 from router.lab.engine.replica import MODEL
+from router.picker.call import Call
 from router.picker.upload import zstd
 from tests.decision.test_holding import crowd
 from tests.rig.envoy import SUBSET_HEADER
@@ -356,3 +357,30 @@ async def test_a_picker_and_a_proxy_share_what_they_know_through_redis(gateway, 
     await until(lambda: placer.occupancy.tokens_held(placer.replicas[first.replica]))
     second = await proxy.post(chat(1), headers=key("acme"))
     assert (second.replica, second.predicted, second.cached) == (first.replica, 192, 192)
+
+
+async def test_a_request_is_counted_before_the_end_of_its_reply_is_written(gateway, monkeypatch):
+    """On a busy machine, the client can have that end before gRPC has confirmed the write."""
+    write, counted = Call.write, []
+
+    async def write_and_note(call, message):
+        counted[-1] = sum(router.app.metrics.requests.values())
+        await write(call, message)
+
+    async def without_body(request):
+        return web.Response(status=204)
+
+    (replica,) = await gateway.replicas(1)
+    router = await gateway.router([replica])
+    monkeypatch.setattr(Call, "write", write_and_note)
+    for status, fault, send in (
+        (200, None, lambda: router.post(chat(1))),
+        (200, None, lambda: router.post(chat(1, stream=True))),
+        (200, None, lambda: router.get("/v1/models")),
+        (400, None, lambda: router.post(b"{")),
+        (204, without_body, lambda: router.post(chat(1))),
+    ):
+        replica.fault = fault
+        counted.append(None)
+        assert (await send()).status == status
+    assert counted == [1, 2, 3, 4, 5]
