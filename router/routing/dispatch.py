@@ -129,7 +129,7 @@ class Dispatcher:
         else:
             choice, held = self.placer.choose(job.prompt, candidates)
             if is_split and choice.is_movable:
-                candidates = within_part(candidates, job.constraint)
+                candidates = within_part(candidates, job.constraint, now)
                 if choice.replica not in candidates:
                     choice, held = self.placer.choose(job.prompt, candidates)
         if has_room and choice.is_movable and not has_room(choice.replica):

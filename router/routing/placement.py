@@ -212,9 +212,11 @@ class Placer:
 
     def release(self, lease: Lease, arrived: bool, output_tokens: int, now: float | None) -> None:
         replica, prompt = lease.replica, lease.prompt
+        now = self._now if now is None else now
         self.unbook(lease, 1, lease.prefill, prompt.tokens + ANSWER_TOKENS)
         replica.adapter_requests -= lease.uses_adapter
         if lease.kind is not None:
+            replica.endings.note(lease.kind, now)
             replica.kinds[lease.kind] -= 1
             if not replica.kinds[lease.kind]:
                 del replica.kinds[lease.kind]
@@ -227,7 +229,7 @@ class Placer:
             return
         if not prompt.tokens:
             return  # it did not run the model, whatever usage its reply quoted
-        replica.note_finished((self._now if now is None else now) - lease.booked_at)
+        replica.note_finished(now - lease.booked_at)
         # vLLM frees a request's blocks when it ends, and caches the full ones, output and all.
         named = len(chain) // WIDTH * self.occupancy.stride
         block = replica.block_tokens

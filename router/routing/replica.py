@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from router.routing.endings import Endings
 from router.routing.prices import LEAST_PRICE
 from router.routing.slots import Slots
 from router.routing.window import Window
@@ -41,6 +42,7 @@ class Replica:
         "churn",
         "deferred_backlog",
         "effective_weight",
+        "endings",
         "guessed",
         "has_adapters",
         "hides_senders",
@@ -111,6 +113,7 @@ class Replica:
         self.backlog = 0  # the prefill that is known, and not just guessed, to be still to come
         self.adapter_requests = 0  # of this router's own
         self.kinds: Counter[Hashable] = Counter()  # of those that are being split evenly
+        self.endings = Endings()  # of those too
         self.request_s = _DEFAULT_REQUEST_S  # how long our recent requests here have taken
         self.most_steps = 0.0  # the mean limit on their answers; 0 until one has been sent
         self._sent = self._finished = 0

@@ -106,6 +106,23 @@ def test_requests_that_have_ended_leave_no_count():
     assert [replica.kinds for replica in fleet.replicas] == [{}, {}]
 
 
+@pytest.mark.parametrize(
+    ("ended", "seconds_ago", "next_one"),
+    [(6, 0.1, "with adapter"), (6, 0.3, "plain"), (30, 0.1, "plain")],
+    ids=["just now", "a while ago", "so many that the other has more than its part"],
+)
+def test_an_engine_does_not_draw_a_batch_by_being_the_last_to_end_a_step(
+    ended, seconds_ago, next_one
+):
+    fleet = Fleet()
+    leases = [lease for lease in fleet.send("base", 128) if lease.replica is fleet.plain]
+    fleet.plain.kinds[Constraint("base")] += 1
+    for lease in leases[:ended]:
+        lease.close(now=1)
+    chosen = within_part(fleet.replicas, Constraint("base"), 1 + seconds_ago)
+    assert [replica.name for replica in chosen] == [next_one]
+
+
 def test_equal_counts_leave_every_replica_even_where_their_mean_is_rounded_down():
     replicas = [Replica(str(n)) for n in range(7)]
     for replica in replicas:
@@ -113,7 +130,7 @@ def test_equal_counts_leave_every_replica_even_where_their_mean_is_rounded_down(
     for count in range(100):
         for replica in replicas:
             replica.kinds["base"] = count
-        assert within_part(replicas, "base") == replicas
+        assert within_part(replicas, "base", 0) == replicas
 
 
 @pytest.mark.parametrize(("slots", "stands_in"), [(4, False), (16, True)])
