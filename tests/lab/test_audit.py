@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -29,6 +30,31 @@ async def test_audit_times_replies_where_there_is_no_counter(stack):
     replica.reports_cached_tokens = False
     finding = await audit(stack, replica.url, words=400)
     assert (finding.verdict, finding.evidence) == ("LEAK", "timing")
+
+
+@pytest.mark.parametrize(
+    ("fast_guesses", "later_hit", "verdict"),
+    [(12, False, "ISOLATED"), (36, False, "LEAK"), (12, True, "LEAK")],
+    ids=["luck", "a leak that only the clock shows", "a hit in the second look"],
+)
+async def test_audit_believes_the_clock_only_if_fresh_guesses_are_faster_too(
+    stack, monkeypatch, fast_guesses, later_hit, verdict
+):
+    target = by_salt((await stack.replica()).url, "simulated", None)
+    guess, numbers = RouteAudit._guess, itertools.count()
+
+    async def with_set_times(self, sender, guesser, *rest):
+        right, wrong, again = await guess(self, sender, guesser, *rest)
+        if guesser is target.colleague:
+            return right, wrong, again
+        number = next(numbers)
+        seconds = 0.9 if number < fast_guesses or number % 2 else 1.2
+        right = right._replace(seconds=seconds, hit=later_hit and number == 20)
+        return right, wrong._replace(seconds=1), again
+
+    monkeypatch.setattr(RouteAudit, "_guess", with_set_times)
+    finding = await RouteAudit(stack.http, target, CHAT, trials=12, words=64).run()
+    assert (finding.verdict, finding.timing_p < 0.001) == (verdict, fast_guesses > 12)
 
 
 @pytest.mark.slow

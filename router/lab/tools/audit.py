@@ -30,6 +30,9 @@ EXIT_CODES: dict[Verdict, int] = {"ISOLATED": 0, "LEAK": 1, "INCONCLUSIVE": 3}
 SIGNIFICANCE = 0.001
 MIN_TRIALS = 12  # fewer can hardly reach that significance
 
+# An audit tests many routes and replicas, so chance alone would often raise an alarm on one. A second
+# look has more trials and a lower bar, so that a leak which showed once is very likely to show again.
+_SECOND_LOOK_TIMES, _SECOND_LOOK_SIGNIFICANCE = 2, 0.01
 _CONTROL_TRIALS = 14
 _REPEATS = (1, 4, 16)  # how often the first caller sends, to warm every replica behind a balancer
 _RELIABLE = 0.8
@@ -85,6 +88,9 @@ class Finding:
 class _Answer(NamedTuple):
     seconds: float
     hit: bool | None  # by the engine's counter, if the reply has one
+
+
+_Trial = tuple[_Answer, _Answer, _Answer | None]  # a right guess, a wrong one, the sender again
 
 
 class _Refused(Exception):
@@ -215,9 +221,17 @@ class RouteAudit:
         finding.leaks = sum(is_hit(probe) for probe, _, _ in trials)
         finding.leak_rate_bound = upper_bound_95(finding.leaks, finding.trials)
         # Step 4: the counter, then the clock.
-        finding.timing_p = signed_rank_p([cold.seconds - p.seconds for p, cold, _ in trials])
+        finding.timing_p = _timing_p(trials)
         late_guess = await self._ask(self.target.outsider, early)
-        if (finding.leaks or late_guess.hit) and finding.evidence == "counter":
+        is_counted = finding.evidence == "counter" and bool(finding.leaks or late_guess.hit)
+        # Most right guesses were as fast as the control's hits, and the wrong ones were not.
+        is_plain = finding.leaks - sum(is_hit(wrong) for _, wrong, _ in trials) > len(trials) / 2
+        if finding.timing_p < SIGNIFICANCE and not (is_counted or is_plain):
+            more = await self._trials(parties * _SECOND_LOOK_TIMES, repeats)
+            is_counted = any(right.hit for right, _, _ in more)
+            if (second_p := _timing_p(more)) >= _SECOND_LOOK_SIGNIFICANCE:
+                finding.timing_p = second_p
+        if is_counted:
             finding.verdict, finding.reason = "LEAK", "the outsider got cached tokens"
         elif finding.timing_p < SIGNIFICANCE:
             finding.verdict, finding.reason = "LEAK", "the outsider's right guesses were faster"
@@ -240,7 +254,7 @@ class RouteAudit:
 
     async def _trials(
         self, parties: list[tuple[Party, Party]], repeats: int, then_repeat: bool = False
-    ) -> list[tuple[_Answer, _Answer, _Answer | None]]:
+    ) -> list[_Trial]:
         """Eviction is costly, so with it all the secrets are planted first."""
         trials = []
         for batch in [parties] if self.evict_tokens else [[pair] for pair in parties]:
@@ -257,9 +271,7 @@ class RouteAudit:
             await self._ask(sender, secret, plants=True)
         return secret
 
-    async def _guess(
-        self, sender: Party, guesser: Party, secret: str, then_repeat: bool
-    ) -> tuple[_Answer, _Answer, _Answer | None]:
+    async def _guess(self, sender: Party, guesser: Party, secret: str, then_repeat: bool) -> _Trial:
         """The guesser's right guess and wrong guess, sent in random order, and the sender again."""
         texts = [secret, self._fresh_text()]
         answers = {text: await self._ask(guesser, text) for text in random.sample(texts, 2)}
@@ -319,14 +331,16 @@ class RouteAudit:
         return content
 
 
-def _hit_detector(
-    control: list[tuple[_Answer, _Answer, _Answer | None]], finding: Finding
-) -> Callable[[_Answer], bool] | None:
+def _timing_p(trials: list[_Trial]) -> float:
+    return signed_rank_p([wrong.seconds - right.seconds for right, wrong, _ in trials])
+
+
+def _hit_detector(control: list[_Trial], finding: Finding) -> Callable[[_Answer], bool] | None:
     if any(probe.hit for probe, _, _ in control):
         finding.evidence = "counter"
         return lambda answer: bool(answer.hit)
     # A gateway may strip the counter or zero it, and the clock still tells.
-    if signed_rank_p([cold.seconds - probe.seconds for probe, cold, _ in control]) < SIGNIFICANCE:
+    if _timing_p(control) < SIGNIFICANCE:
         finding.evidence = "timing"
         warm = median(probe.seconds for probe, _, _ in control)
         midway = (warm + median(cold.seconds for _, cold, _ in control)) / 2
