@@ -34,7 +34,7 @@ async def test_audit_times_replies_where_there_is_no_counter(stack):
 
 @pytest.mark.parametrize(
     ("fast_guesses", "later_hit", "verdict"),
-    [(12, False, "ISOLATED"), (36, False, "LEAK"), (12, True, "LEAK")],
+    [(12, False, "ISOLATED"), (32, False, "LEAK"), (12, True, "LEAK")],
     ids=["luck", "a leak that only the clock shows", "a hit in the second look"],
 )
 async def test_audit_believes_the_clock_only_if_fresh_guesses_are_faster_too(
