@@ -205,6 +205,7 @@ def set_effective_weights(engines: list[EngineStats], now: float, ramp_s: float)
     usual_best = median([engine.best_rate for engine in measured] or [0])
     usual_typical = median([engine.typical_rate for engine in measured] or [0])
     price = median([e.steps.price for e in engines if e.steps.price] or [LEAST_PRICE])
+    _share_rate(engines)
     settled = []
     for engine in engines:
         replica = engine.replica
@@ -224,3 +225,13 @@ def set_effective_weights(engines: list[EngineStats], now: float, ramp_s: float)
         else:
             settled.append(engine.churn)
     weigh(settled)
+
+
+def _share_rate(engines: list[EngineStats]) -> None:
+    """An engine with no sample takes the others' speed. With a default far above that, its prompts
+    would seem to be done at once, and it would look the emptiest."""
+    if rates := [engine.replica.prefill_rate for engine in engines if engine.typical_rate]:
+        usual = median(rates)
+        for engine in engines:
+            if not engine.typical_rate:
+                engine.replica.prefill_rate = usual

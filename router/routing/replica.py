@@ -10,7 +10,7 @@ from router.routing.slots import Slots
 from router.routing.window import Window
 
 DEFAULT_CACHE_TOKENS = 262_144  # for a replica that does not report its cache size
-DEFAULT_PREFILL_TOKENS_PER_S = 20_000.0  # until a replica has shown its own
+DEFAULT_PREFILL_TOKENS_PER_S = 20_000.0  # until some replica of the model has shown its own
 UNKNOWN_SENDER = ""  # stands for all who reach an engine and are not routers that we hear from
 DEFAULT_OFFLOAD_PRICE = 0.15  # 128 KB a token at 20 GB/s, against a prefill of 25,000 a second
 

@@ -262,6 +262,16 @@ def test_neither_luck_nor_load_makes_a_gpu_of_the_same_kind_look_different(first
     assert [engine.replica.effective_weight for engine in engines] == [1, 1, 1]
 
 
+def test_an_engine_has_the_others_prefill_speed_until_it_shows_its_own():
+    engines = [EngineStats(Replica(name)) for name in "abc"]
+    rates = []
+    for engine, seconds in zip(engines, (10, 5, 20), strict=True):
+        engine.observe(EngineReport(0, 0, 10_000, seconds, 1), 0)
+        set_effective_weights(engines, 0, 0)
+        rates.append([engine.replica.prefill_rate for engine in engines])
+    assert rates == [[1000, 1000, 1000], [1000, 2000, 1500], [1000, 2000, 500]]
+
+
 def test_a_saturated_engine_is_not_taken_for_a_slow_one():
     engines = [EngineStats(Replica(name)) for name in "abc"]
     for now in range(1, 12):
