@@ -216,7 +216,7 @@ class Placer:
         self.unbook(lease, 1, lease.prefill, prompt.tokens + ANSWER_TOKENS)
         replica.adapter_requests -= lease.uses_adapter
         if lease.kind is not None:
-            replica.endings.note(lease.kind, now)
+            replica.endings.add({lease.kind: 1}, now)
             replica.kinds[lease.kind] -= 1
             if not replica.kinds[lease.kind]:
                 del replica.kinds[lease.kind]

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from router.routing.endings import Endings
 from router.routing.prices import LEAST_PRICE
 from router.routing.slots import Slots
 from router.routing.window import Window
+from router.trailing import Trailing
 
 DEFAULT_CACHE_TOKENS = 262_144  # for a replica that does not report its cache size
 DEFAULT_PREFILL_TOKENS_PER_S = 20_000.0  # until some replica of the model has shown its own
@@ -17,6 +17,7 @@ DEFAULT_OFFLOAD_PRICE = 0.15  # 128 KB a token at 20 GB/s, against a prefill of 
 _DEFAULT_REQUEST_S = 2.0
 _RECENT_REQUESTS = 16
 _LONG_ANSWER_STEPS = 4096
+_JUST_ENDED_S = 0.25  # about one engine step that is full of prefill
 
 
 class Load(NamedTuple):
@@ -113,7 +114,7 @@ class Replica:
         self.backlog = 0  # the prefill that is known, and not just guessed, to be still to come
         self.adapter_requests = 0  # of this router's own
         self.kinds: Counter[Hashable] = Counter()  # of those that are being split evenly
-        self.endings = Endings()  # of those too
+        self.endings: Trailing[Hashable] = Trailing(_JUST_ENDED_S, 0)  # those that have just ended
         self.request_s = _DEFAULT_REQUEST_S  # how long our recent requests here have taken
         self.most_steps = 0.0  # the mean limit on their answers; 0 until one has been sent
         self._sent = self._finished = 0

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from router.admin.status.speeds import PrefillSpeed
-from router.admin.status.trailing import HISTORY_S, MINUTE_S, NOW_S, Trailing, Windows, share
+from router.admin.status.trailing import HISTORY_S, MINUTE_S, NOW_S, Windows, share
 from router.fleet.fleet import Fleet
 from router.fleet.metrics_page import SOURCES, EnginePage, MetricsPage, has_restarted
 from router.fleet.reuse import count_tokens, pages_of, prompt_and_cached
 from router.fleet.server import Server
 from router.routing.replica import DEFAULT_PREFILL_TOKENS_PER_S
 from router.telemetry.series import in_parts
+from router.trailing import Trailing
 
 _HANDED_OVER = ("peer", "other")  # where a decoder counts what a prefiller has computed for it
 _COUNTERS = {

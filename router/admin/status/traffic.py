@@ -8,8 +8,9 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
-from router.admin.status.trailing import HISTORY_S, MINUTE_S, NOW_S, Trailing, Windows, share
+from router.admin.status.trailing import HISTORY_S, MINUTE_S, NOW_S, Windows, share
 from router.telemetry.record import CLIENT_GONE, Record
+from router.trailing import Trailing
 
 _BUCKETS_PER_E = 50  # first-token times are kept to within 1%
 _TOKENS = ("prompt", "output", "checked", "cached")  # `checked` prompts had a report of `cached`
