@@ -15,7 +15,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: locust
-          image: registry.example.com/warmroute-load:0.1.0  # built from loadtests/Dockerfile
+          image: registry.example.com/warmroute-load:0.2.0  # built from loadtests/Dockerfile
           args:
             - --locustfile=/loadtests/locustfile.py
             - --host=http://warmroute

@@ -22,7 +22,7 @@ with (
     from router.api.usage import read_usage
     from router.decision.parsing import UnknownModel, parse_body
     from router.fleet.metrics_page import parse_metrics
-    from router.hints.format import Batch, Hint, Saved, encode, read_batch, read_saved
+    from router.hints.format import VERSION, Batch, Hint, Saved, encode, read_batch, read_saved
     from router.hints.peers import Peers
     from router.prompt.encoder import Encoders
     from router.prompt.fingerprint import Fingerprinter, Model
@@ -89,7 +89,7 @@ def snapshot(data):
     if (saved := read_saved(data)) is None:
         return False
     placer, replica = _index()
-    for chain, unnamed_tokens in saved.snapshot().replay():
+    for chain, unnamed_tokens in (*saved.gpu.replay(), *saved.tier.replay()):
         placer.occupancy.record(replica, chain, unnamed_tokens)
     return _is_sound(placer, replica)
 
@@ -107,10 +107,10 @@ _BODY = {"model": "m", "cache_salt": "s", "input": "a", "prompt": [1], "vllm_xar
 TARGETS = {
     "body": (body, json.dumps(_BODY).encode()),
     "metrics": (metrics, (DATA / "metrics_busy.txt").read_bytes()),
-    "hints": (hints, encode(Batch(1, "peer", 1, 1.0, _HINTS, {"r": (1, 2, 3)}))),
+    "hints": (hints, encode(Batch(VERSION, "peer", 1, 1.0, _HINTS, {"r": (1, 2, 3)}))),
     "snapshot": (
         snapshot,
-        encode(Saved(1, "", (1, 0), [(-1, _A), (0, _B), (0, _C + _A)], [1, -16, 2])),
+        encode(Saved(VERSION, "", (1, 0), *[([(-1, _A), (0, _B), (0, _C + _A)], [1, -16, 2])] * 2)),
     ),
 }
 

@@ -1,19 +1,18 @@
 """Reads settings: flags beat `WARMROUTE_*` variables, which beat the file."""
 
-import contextlib
 import difflib
+import io
 import types
 import typing
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from yaml.parser import ParserError
+from yaml.composer import Composer
 from yaml.reader import ReaderError
-from yaml.scanner import ScannerError
 
 from router.config.base import ConfigError
 from router.config.settings import Settings
@@ -28,15 +27,38 @@ _PASTED = {
 }
 
 _Model = TypeVar("_Model", bound=BaseModel)
+Reader = Callable[[Path], bytes]
 _Path = tuple[str | int, ...]
 # By setting: the flag or variable that beats the file, and a digest of what the file has.
 Overridden = dict[str, tuple[str, int]]
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would settle by dropping the first in silence."""
+class _Loader(Composer, yaml.CSafeLoader):
+    """libyaml parses, and PyYAML builds the tree, since the C code for that crashes on deep nesting.
+
+    Plain values stay text, so a tenant named `no` or `007` keeps its name, and so its salt. Fields
+    convert their own values. Template variables have no field, so they keep YAML's own types.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        yaml.CSafeLoader.__init__(self, data)
+        Composer.__init__(self)
+        self._is_typed = False
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        was_typed = self._is_typed
+        self._is_typed |= getattr(index, "value", None) == "chat_template_kwargs"
+        node = super().compose_node(parent, index)
+        self._is_typed = was_typed
+        return node
+
+    def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:
+        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        is_text = kind is yaml.ScalarNode and not tag.endswith((":null", ":merge"))
+        return self.DEFAULT_SCALAR_TAG if is_text and not self._is_typed else tag
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """Refuses a repeated key, which YAML would settle by dropping the first in silence."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
@@ -48,59 +70,40 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# A tenant named `no` or `007` keeps its name, and so its salt. Fields convert their own values.
-_Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
 
 
-def _parse(text: str, loader_class: type[yaml.SafeLoader]) -> Any:
-    """Takes events from libyaml, which is five times as fast as PyYAML's own parser.
-
-    PyYAML still builds the tree, since the C code for that would crash on deep nesting. It also has
-    the last word on text that libyaml refuses: it accepts a little more, and explains better.
-    """
-    if yaml.__with_libyaml__:
-        loader, parser = loader_class(""), yaml.CSafeLoader(text)
-        for method in ("check_event", "peek_event", "get_event"):
-            setattr(loader, method, getattr(parser, method))
-        with contextlib.suppress(ScannerError, ParserError, ReaderError):
-            return loader.get_single_data()
-    return yaml.load(text, loader_class)
+def as_text(data: bytes, path: Path) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: it is not UTF-8; save it as UTF-8") from None
 
 
 def read_text(path: Path) -> str:
-    """A file as any editor saves it: UTF-8 with or without a BOM, or UTF-16 with one."""
-    try:
-        data = path.read_bytes()
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path}: byte {error.start} is not UTF-8; save it as UTF-8") from None
+    return as_text(read_bytes(path), path)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+def read_yaml(path: Path, read: Reader = read_bytes) -> dict[str, Any]:
+    raw = read(path)
     try:
-        data = _parse(text, _Loader)
-        has_models = isinstance(data, dict) and isinstance(data.get("models"), dict)
-        if has_models and "chat_template_kwargs" in text:
-            # Template variables have no field to convert them, so they keep YAML's own types.
-            data["models"] = _parse(text, yaml.SafeLoader)["models"]
+        data = _Loader(raw).get_single_data()
     except yaml.MarkedYAMLError as error:
         # The parser's full message quotes the line, which may hold a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = (error.problem or "").partition(" '")[0]
-        nearby = "".join(text.split("\n")[max(0, line - 2) : line])
-        problem = next((fix for mark, fix in _PASTED.items() if mark in nearby), problem)
+        nearby = b"".join(raw.split(b"\n")[max(0, line - 2) : line])
+        problem = next((fix for mark, fix in _PASTED.items() if mark.encode() in nearby), problem)
         raise ConfigError(f"{path}: line {line}: not valid YAML: {problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise ConfigError(
-            f"{path}: not valid YAML: it holds a character or date that YAML refuses"
-        ) from None
+    except ReaderError as error:
+        cause = f"byte {error.position}: {error.reason}; save it as UTF-8"
+        raise ConfigError(f"{path}: not valid YAML: {cause}") from None
+    except (ValueError, RecursionError):
+        raise ConfigError(f"{path}: not valid YAML: a date is wrong, or nesting too deep") from None
     if not isinstance(data, dict | None):
         raise ConfigError(f"{path}: the top level must be `setting: value` lines")
     return data or {}
@@ -111,9 +114,9 @@ def load_settings(file: Path | None, flags: Mapping[str, Any], env: Mapping[str,
 
 
 def load_layers(
-    file: Path | None, flags: Mapping[str, Any], env: Mapping[str, str]
+    file: Path | None, flags: Mapping[str, Any], env: Mapping[str, str], read: Reader = read_bytes
 ) -> tuple[Settings, Overridden]:
-    data = read_yaml(file) if file else {}
+    data = read_yaml(file, read) if file else {}
     sources: dict[_Path, str] = {(): str(file) if file else "settings"}
     overridden: Overridden = {}
 

@@ -286,14 +286,7 @@ class Settings(Section):
             raise ValueError(f"start the URL with one of {'://, '.join(REDIS_SCHEMES)}://")
         return url
 
-    @field_validator("redis_password")
-    @classmethod
-    def _one_line_as_given(cls, secret: SecretStr) -> SecretStr:
-        # A Redis that was started from the same Secret may have kept its newline.
-        cls._one_line(secret)
-        return secret
-
-    @field_validator("upstream_api_key", "salt_secret", "previous_salt_secret")
+    @field_validator("upstream_api_key", "salt_secret", "previous_salt_secret", "redis_password")
     @classmethod
     def _one_line(cls, secret: SecretStr) -> SecretStr:
         # A secret made with `echo` ends in a newline that is no part of it.

@@ -17,10 +17,11 @@ from pydantic import (
 from yarl import URL
 
 from router.config.base import Section, as_list
+from router.config.migrations import current_permissions
 
 Scope = Literal["organisation", "user", "request", "group"]
 Permission = Literal["kv_transfer_params", "data_parallel_rank", "priority", "kv_cache_report_mode",
-                     "mm_payload", "pass_routes"]  # fmt: skip
+                     "pass_routes"]  # fmt: skip
 # A shared secret would let whoever can read the config make tokens.
 Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512",
                     "EdDSA"]  # fmt: skip
@@ -63,7 +64,7 @@ class TenantTerms(Section):
     scope: Annotated[Scope, BeforeValidator(_either_spelling)] = "organisation"
     group: Name | None = None
     epoch: NonNegativeInt = 0
-    allow: Annotated[list[Permission], BeforeValidator(as_list)] = []
+    allow: Annotated[list[Permission], BeforeValidator(current_permissions)] = []
     weight: PositiveFloat = 1.0
     priority: Literal["high", "normal", "low"] = "normal"
     max_in_flight: PositiveInt | None = None

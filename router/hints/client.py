@@ -1,7 +1,6 @@
 """Opens Redis from a URL: one server, Sentinel or Cluster, with or without TLS."""
 
 import asyncio
-import contextlib
 from typing import Any, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -65,10 +64,7 @@ class Address:
             ) from None
         given = settings.redis_password
         self._user = unquote(user) or None
-        # A Secret made with `echo` ends in a newline. Some servers that are started from it keep
-        # the newline, as the chart's does, and others drop it.
-        secret = given.get_secret_value() if given else unquote(password)
-        self._passwords = list(dict.fromkeys([secret.strip(), secret]))
+        self._password = (given.get_secret_value() if given else unquote(password)) or None
         self._sentinel_password = dict(parse_qsl(query)).get("sentinel_password")
         self._options: dict[str, Any] = {
             "socket_timeout": TIMEOUT_S,
@@ -85,17 +81,7 @@ class Address:
         return ",".join(f"{host}:{port}" for host, port in self._hosts)
 
     async def connect(self) -> Redis:
-        *doubtful, last = self._passwords
-        for password in doubtful:
-            client = await self._client(password)
-            with contextlib.suppress(*FAILURES):
-                await client.get("warmroute:login")
-                return client
-            await client.aclose()
-        return await self._client(last)
-
-    async def _client(self, password: str) -> Redis:
-        login: dict[str, Any] = {"username": self._user, "password": password or None}
+        login: dict[str, Any] = {"username": self._user, "password": self._password}
         options = self._options | login
         if self._kind == "cluster":
             nodes = [ClusterNode(host, port) for host, port in self._hosts]

@@ -8,7 +8,7 @@ from router.hints.turns import TurnReport
 from router.prompt.chain import WIDTH
 from router.routing.occupancy import Snapshot
 
-VERSION = 1
+VERSION = 2
 EXPIRY_S = 3600  # of every key; running routers keep renewing it
 
 # An EMPTIED hint gives, in place of unnamed tokens, how many of the newest are still there.
@@ -25,13 +25,13 @@ class Keys:
         # The braces keep a pool's keys in one Cluster slot.
         self._prefix = f"warmroute:{{{pool}}}:v{VERSION}"
         self.log = f"{self._prefix}:log"
+        self.limits = f"warmroute:{{{pool}}}:v1:limits"  # its layout has a version of its own
 
-    # A tier has keys of its own, or a router that knows no tiers would cut its snapshot short.
-    def snapshot(self, replica: str, of_tier: bool = False) -> str:
-        return f"{self._prefix}:{'tier' if of_tier else 'cache'}:{replica}"
+    def snapshot(self, replica: str) -> str:
+        return f"{self._prefix}:cache:{replica}"
 
-    def turn(self, replica: str, of_tier: bool = False) -> str:
-        return f"{self._prefix}:{'tier-turn' if of_tier else 'turn'}:{replica}"
+    def turn(self, replica: str) -> str:
+        return f"{self._prefix}:turn:{replica}"
 
 
 class Hint(msgspec.Struct, array_like=True, gc=False):
@@ -61,11 +61,8 @@ class Saved(msgspec.Struct):
     version: int
     incarnation: str
     through: EntryId  # the last log entry that it includes
-    runs: list[tuple[int, bytes]]
-    uses: list[int]
-
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.runs, self.uses)
+    gpu: Snapshot
+    tier: Snapshot
 
 
 encode = msgspec.msgpack.Encoder().encode
@@ -94,10 +91,14 @@ def read_saved(data: bytes) -> Saved | None:
         saved = _decode_saved(data)
     except _MALFORMED:
         return None
+    is_whole = _is_whole(saved.gpu) and _is_whole(saved.tier)
+    return saved if saved.version == VERSION and is_whole and min(saved.through) >= 0 else None
+
+
+def _is_whole(snapshot: Snapshot) -> bool:
     ends: list[int] = []
-    for parent, run in saved.runs:
+    for parent, run in snapshot.runs:
         if not -1 <= parent < len(ends) or not run or len(run) % WIDTH:
-            return None
+            return False
         ends.append(len(run) + (ends[parent] if parent >= 0 else 0))
-    fits = sum(ends) < _MAX_REPLAYED_BYTES and all(use < len(ends) for use in saved.uses)
-    return saved if saved.version == VERSION and fits and min(saved.through) >= 0 else None
+    return sum(ends) < _MAX_REPLAYED_BYTES and all(use < len(ends) for use in snapshot.uses)

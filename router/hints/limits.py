@@ -58,7 +58,7 @@ _decode = msgspec.msgpack.Decoder(Use).decode
 class LimitSharing:
     def __init__(self, settings: Settings, ledger: Ledger, is_needed: Callable[[], bool]) -> None:
         self._address = Address(settings)
-        self._key = Keys(settings.pool).log.removesuffix("log") + "limits"
+        self._key = Keys(settings.pool).limits
         self._ledger, self._is_needed = ledger, is_needed
         self._router = secrets.token_hex(8)
         self._has_news, self._heard_back = asyncio.Event(), asyncio.Event()

@@ -38,7 +38,6 @@ class Snapshots:
         self._keys, self._placer, self._peers = keys, placer, peers
         self._outbox, self._counter = outbox, counter
         self._restored: set[Replica] = set()
-        self._changed_tiers: set[Replica] = set()
         self._members: dict[str, Replica] | None = None  # as they stood at the last restore
 
     @property
@@ -60,12 +59,14 @@ class Snapshots:
         members = self._placer.replicas
         replay_after: dict[str, EntryId] = {}
         for replica in set(members.values()) - self._restored:
-            if replica.offload_tokens:
-                await self._restore_tier(redis, replica)
             saved = await self._load(redis, replica)
+            for count, (chain, _) in enumerate(saved.tier.replay() if saved else (), 1):
+                self._placer.occupancy.record_offloaded(replica, chain)
+                if not count % _USES_PER_STEP:
+                    await asyncio.sleep(0)
             # Unnamed tokens cannot be told apart, so a cache that we know would count them twice.
             is_new = not self._placer.occupancy.tokens_held(replica)
-            for chain, unnamed_tokens in saved.snapshot().replay() if saved else ():
+            for chain, unnamed_tokens in saved.gpu.replay() if saved else ():
                 if chain or is_new:
                     self._placer.occupancy.record(replica, chain, unnamed_tokens)
             if is_new:
@@ -77,48 +78,26 @@ class Snapshots:
         """Routers take turns by a lock, so each replica is saved once per interval."""
         changed = self._outbox.changed_caches
         changed &= self._restored
-        self._changed_tiers &= self._restored
-        self._changed_tiers.update(replica for replica in changed if replica.offload_tokens)
+        occupancy = self._placer.occupancy
         for replica in list(self._restored):
-            await self._save(redis, replica, changed, position, of_tier=False)
-            if replica.offload_tokens:
-                await self._save(redis, replica, self._changed_tiers, position, of_tier=True)
+            key = self._keys.snapshot(replica.name)
+            if await redis.expire(key, EXPIRY_S) and replica not in changed:
+                continue
+            size = max(1, occupancy.tokens_offloaded(replica) / _TIER_TOKENS_PER_INTERVAL)
+            turn_ms = int(900 * self.interval_s * size)
+            is_ours = await redis.set(self._keys.turn(replica.name), b"", nx=True, px=turn_ms)
+            if is_ours and self._placer.replicas.get(replica.name) is replica:
+                changed.discard(replica)
+                caches = occupancy.snapshot(replica), occupancy.snapshot_offloaded(replica)
+                saved = Saved(VERSION, replica.incarnation, position(), *caches)
+                await redis.set(key, encode(saved), ex=EXPIRY_S)
 
-    async def _save(
-        self,
-        redis: Redis,
-        replica: Replica,
-        changed: set[Replica],
-        position: Callable[[], EntryId],
-        of_tier: bool,
-    ) -> None:
-        key, occupancy = self._keys.snapshot(replica.name, of_tier), self._placer.occupancy
-        if await redis.expire(key, EXPIRY_S) and replica not in changed:
-            return
-        tokens = occupancy.tokens_offloaded(replica) if of_tier else 0
-        interval_s = self.interval_s * max(1, tokens / _TIER_TOKENS_PER_INTERVAL)
-        turn = self._keys.turn(replica.name, of_tier)
-        is_ours = await redis.set(turn, b"", nx=True, px=int(900 * interval_s))
-        if is_ours and self._placer.replicas.get(replica.name) is replica:
-            changed.discard(replica)
-            snapshot = (occupancy.snapshot_offloaded if of_tier else occupancy.snapshot)(replica)
-            saved = Saved(VERSION, replica.incarnation, position(), *snapshot)
-            await redis.set(key, encode(saved), ex=EXPIRY_S)
-
-    async def _load(self, redis: Redis, replica: Replica, of_tier: bool = False) -> Saved | None:
-        data: Any = await redis.get(self._keys.snapshot(replica.name, of_tier))
+    async def _load(self, redis: Redis, replica: Replica) -> Saved | None:
+        data: Any = await redis.get(self._keys.snapshot(replica.name))
         saved = read_saved(data) if data else None
         if data and not saved:
             self._counter["skipped",] += 1
         return saved if saved and same_life(replica, saved.incarnation) else None
-
-    async def _restore_tier(self, redis: Redis, replica: Replica) -> None:
-        """What has been used since the tier was saved is in the GPU's snapshot, which comes next."""
-        saved = await self._load(redis, replica, of_tier=True)
-        for count, (chain, _) in enumerate(saved.snapshot().replay() if saved else (), 1):
-            self._placer.occupancy.record_offloaded(replica, chain)
-            if not count % _USES_PER_STEP:
-                await asyncio.sleep(0)
 
     async def _replay(self, redis: Redis, after: dict[str, EntryId], position: EntryId) -> None:
         entry = min(after.values(), default=position)

@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from subprocess import SubprocessError
 
 from router.api.aliases import Aliases
 from router.config.base import ConfigError
+from router.config.half_written import is_open_for_writing, why_cut_short
 from router.config.settings import Settings
 from router.tenancy.directory import ANYONE, Caller, Directory
-from router.tenancy.roster import Reading, Roster, Source, file_digest, read, read_in_child
+from router.tenancy.roster import Contents, Reading, Roster, Source, content_of, read, read_in_child
 from router.tenancy.tokens import SigningKeys
 
 log = logging.getLogger(__name__)
 
 POLL_S = 0.5
 RETRY_S = 5.0
+WRITER_PATIENCE_S = 30.0  # a program that keeps a file open must not hold an edit up for ever
 
 _FILES_PER_S = 4000  # thousands of key files are polled less often
 
@@ -38,7 +41,8 @@ class Tenants:
         self.problem = ""  # why the files are not in force
         self.on_reload: Callable[[], None] = lambda: None
         self._source = source
-        self._files, self.overridden = reading.files, reading.overridden
+        self._files = self._in_force = reading.files  # as last read, and as last taken over
+        self.overridden = reading.overridden
         self._is_asked = asyncio.Event()
 
     @property
@@ -58,14 +62,19 @@ class Tenants:
             log.warning("there is nothing to reload, as no file was given with --config")
 
     async def run(self) -> None:
-        seen = self._files
+        seen, changed_at = self._files, 0.0
         while self._files:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(max(POLL_S, len(self._files) / _FILES_PER_S)):
                     await self._is_asked.wait()
-            before, seen = seen, await asyncio.to_thread(self._digests)
+            before, seen = seen, await asyncio.to_thread(_contents, self._files)
+            if seen != before:
+                changed_at = time.monotonic()
             # A file that is still being written could parse, with tenants missing.
-            if self._is_asked.is_set() or (seen == before and seen != self._files):
+            is_due = seen == before != self._files
+            if is_due and time.monotonic() < changed_at + WRITER_PATIENCE_S:
+                is_due = not await asyncio.to_thread(_has_writer, seen)
+            if is_due or self._is_asked.is_set():
                 self._is_asked.clear()
                 await self.reload()
 
@@ -75,13 +84,17 @@ class Tenants:
         except (OSError, SubprocessError) as error:
             self._report(f"the process that reads them failed with {type(error).__name__}")
             await asyncio.sleep(RETRY_S)
-        else:
+            return
+        # If they have changed again, the next poll sees that.
+        if reading.files == await asyncio.to_thread(_contents, reading.files):
             self._adopt(reading)
             self.on_reload()
 
     def _adopt(self, reading: Reading) -> None:
         self._files = reading.files
-        if reading.settings is None:
+        if cut := self._cut_short(reading.files):
+            self._report(cut)
+        elif reading.settings is None:
             # Whoever adds the first tenants means to shut others out, even if the file is wrong.
             self.are_configured |= reading.asks_for_keys
             self._report(reading.problem)
@@ -90,7 +103,7 @@ class Tenants:
             self._report(f"{self._source.config}: tenants: {cause}")
         else:
             self._take(reading.settings, reading.roster)
-            self.overridden = reading.overridden
+            self._in_force, self.overridden = reading.files, reading.overridden
             self.are_configured, self.problem = self.directory is not None, ""
             if self.directory:
                 log.info("reloaded %d tenants", len(self.directory.tenants))
@@ -112,5 +125,17 @@ class Tenants:
         log.error("the config was not reloaded, and %s: %s", outcome, problem)
         self.problem = problem
 
-    def _digests(self) -> dict[str, bytes]:
-        return {path: file_digest(path) for path in self._files}
+    def _cut_short(self, files: Contents) -> str:
+        for path, content in files.items():
+            before = self._in_force.get(path) or b""
+            if content not in (None, before) and (cause := why_cut_short(before, content or b"")):
+                return f"{path}: {cause}"
+        return ""
+
+
+def _contents(paths: Iterable[str]) -> Contents:
+    return {path: content_of(path) for path in paths}
+
+
+def _has_writer(paths: Iterable[str]) -> bool:
+    return any(map(is_open_for_writing, paths))

@@ -16,16 +16,18 @@ from pathlib import Path
 from typing import Any
 
 from router.config.base import ConfigError, Section
-from router.config.loading import Overridden, load_layers, read_text, read_yaml, validate
+from router.config.loading import Overridden, as_text, load_layers, read_bytes, read_yaml, validate
 from router.config.settings import Settings
 from router.config.tenants import IngressSettings, KeySettings, TenantSettings, TenantTerms
 
 SHORT_KEY_CHARS = 20
 
+Contents = dict[str, bytes | None]  # by path; None if it cannot be read
+
 _CHILD_TIMEOUT_S = 120
 _CHILD_CODE = f"import gc; gc.disable(); import {__name__} as roster; roster.answer_parent()"
 _NAMES_TENANTS = re.compile(
-    r"""^[^#\n]*\b(tenants(_file)?|tenant_defaults|oidc)["']?\s*:""", re.MULTILINE
+    rb"""^[^#\n]*\b(tenants(_file)?|tenant_defaults|oidc)["']?\s*:""", re.MULTILINE
 )
 
 
@@ -62,7 +64,7 @@ class Roster:
 class Reading:
     """The same files always give the same reading, so a bad one is not worth repeating."""
 
-    files: dict[str, bytes] = field(default_factory=dict)  # each one's digest, before it was read
+    files: Contents = field(default_factory=dict, repr=False)  # the very bytes that were parsed
     roster: Roster | None = None  # None if there is a problem, or no tenants are configured
     problem: str = ""
     warning: str = ""
@@ -76,13 +78,12 @@ def key_digest(key: str) -> bytes:
     return hashlib.sha256(key.strip().encode(errors="surrogateescape")).digest()
 
 
-def file_digest(path: str) -> bytes:
-    """Of the contents, since Kubernetes swaps a mounted file by renaming a link."""
+def content_of(path: str) -> bytes | None:
+    """Edits are told by content, since Kubernetes swaps a mounted file by renaming a link."""
     try:
-        with open(path, "rb") as file:
-            return hashlib.sha256(file.read()).digest()
+        return Path(path).read_bytes()
     except OSError:
-        return b""
+        return None
 
 
 def read(source: Source) -> Reading:
@@ -121,21 +122,23 @@ class _Reader:
     def read(self) -> None:
         config, name = self._source.config, "settings"
         if isinstance(config, Path):
-            name = str(self._watched(config))
-            self.reading.asks_for_keys = bool(_NAMES_TENANTS.search(read_text(config)))
+            name = str(config)
+            self.reading.asks_for_keys = bool(_NAMES_TENANTS.search(self._read(config)))
             config, self.reading.overridden = load_layers(
-                config, self._source.flags, self._source.env
+                config, self._source.flags, self._source.env, self._read
             )
         self.reading.asks_for_keys = config.has_tenants
         if config.has_tenants:
             self.reading.roster = self._roster(config, name)
         self.reading.settings = config.model_copy(update={"tenants": []} if config.tenants else {})
 
-    def _watched(self, path: Path) -> Path:
-        # A pipe, such as the shell's <(...), can be read only once.
-        if not path.is_fifo():
-            self.reading.files.setdefault(str(path), file_digest(str(path)))
-        return path
+    def _read(self, path: Path) -> bytes:
+        if path.is_fifo():  # a pipe, such as the shell's <(...), can be read only once
+            return read_bytes(path)
+        files = self.reading.files
+        if (content := files.setdefault(str(path), None)) is None:
+            content = files[str(path)] = read_bytes(path)
+        return content
 
     def _roster(self, settings: Settings, name: str) -> Roster:
         assert settings.salt_secret
@@ -147,7 +150,7 @@ class _Reader:
             roster.note_terms(roster.defaults)
         lists = [(name, settings.tenants)]
         if path := settings.tenants_file:
-            found = validate(_TenantsFile, read_yaml(self._watched(path)), {(): str(path)})
+            found = validate(_TenantsFile, read_yaml(path, self._read), {(): str(path)})
             lists.append((str(path), found.tenants))
         problems = [
             f"{where}: tenants[{index}].{problem}"
@@ -198,7 +201,7 @@ class _Reader:
 
     def _keys(self, key: KeySettings) -> list[str]:
         if key.file:
-            lines = [line.strip() for line in read_text(self._watched(key.file)).splitlines()]
+            lines = [line.strip() for line in as_text(self._read(key.file), key.file).splitlines()]
             return [line for line in lines if line and not line.startswith("#")]
         if key.env:
             return [self._source.env.get(key.env, "")]

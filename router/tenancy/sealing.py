@@ -14,7 +14,7 @@ _GUARDED_FIELDS = {
     "kv_transfer_params": "kv_transfer_params",
     "ec_transfer_params": "kv_transfer_params",
     "kv_cache_report_mode": "kv_cache_report_mode",
-    "mm_payload": "mm_payload",
+    "mm_payload": None,
     "priority": "priority",
 }
 _GUARDED_NAMES = frozenset((*_GUARDED_FIELDS, "vllm_xargs"))

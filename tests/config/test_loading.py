@@ -67,6 +67,13 @@ def test_yaml_does_not_reinterpret_names_and_keys(load):
     assert settings.models["m"].chat_template_kwargs == {"think": False}
 
 
+def test_another_encoding_and_endless_nesting_are_named(load):
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        load("# caf\xe9 noir\nport: 1", encoding="cp1252")
+    with pytest.raises(ConfigError, match="nesting"):
+        load("models: " + "[" * 200_000)
+
+
 @pytest.mark.parametrize("text", ["tenants:", "tenants: []"])
 def test_an_emptied_list_of_tenants_still_asks_for_keys(load, text):
     assert load(text).has_tenants

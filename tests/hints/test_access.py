@@ -1,12 +1,15 @@
 """Passwords and ACL users, as the docs and the chart set them up."""
 
+import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
+from redis import AuthenticationError, Redis, RedisError
 
-from router.lab.processes import free_ports
+from router.lab.processes import child, free_ports
 from tests.rig import ROOT
 from tests.rig.programs import program
 from tests.rig.redis import RedisServer
@@ -41,16 +44,27 @@ async def test_the_documented_acl_is_enough_under_cluster(stack, tmp_path):
         assert await passes_hints_on(stack, redis=url)
 
 
-@pytest.mark.parametrize("servers_password", ["pw", "pw\n"])
-async def test_a_secret_that_ends_in_a_newline_opens_the_charts_redis_and_one_that_trims_it(
-    stack, tmp_path, servers_password
-):
+async def test_a_secret_that_ends_in_a_newline_opens_the_charts_redis(stack, tmp_path):
     values = ("--set", "image.repository=router,vllm.service=vllm", "-s", "templates/redis.yaml")
     command = [program("helm"), "template", ROOT / "helm" / "warmroute", *values]
     objects = yaml.safe_load_all(subprocess.check_output(command))
     deployment = next(found for found in objects if found["kind"] == "Deployment")
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
-    arguments = [part.replace("$(REDIS_PASSWORD)", servers_password) for part in container["args"]]
-    assert servers_password in arguments
-    with RedisServer(tmp_path, *arguments) as server:
-        assert await passes_hints_on(stack, redis=f"{server.url}/\n", redis_password="pw\n")
+    (port,) = free_ports(1)
+    command = [*container["command"], *container["args"], "--bind", "127.0.0.1", "--port", port]
+    path = f"{Path(program('redis-server')).parent}:{os.environ['PATH']}"
+    with child(command, {"REDIS_PASSWORD": "pw\n", "PATH": path}):
+        client = Redis("127.0.0.1", port, protocol=2)
+        with pytest.raises(AuthenticationError):
+            await until(lambda: answers(client))
+        url = f"redis://127.0.0.1:{port}/\n"
+        assert await passes_hints_on(stack, redis=url, redis_password="pw\n")
+
+
+def answers(client):
+    try:
+        return client.ping()
+    except AuthenticationError:
+        raise
+    except RedisError:
+        return False

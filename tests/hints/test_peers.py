@@ -70,7 +70,8 @@ async def test_a_gap_in_a_peers_batches_is_filled_from_the_snapshot(stack, redis
     # The peer has the turn to save, so this router leaves its snapshot alone.
     redis.client.set(KEYS.turn(replica.name), "")
     redis.client.set(
-        KEYS.snapshot(replica.name), encode(Saved(VERSION, "", (0, 0), [(-1, chain(3))], [0]))
+        KEYS.snapshot(replica.name),
+        encode(Saved(VERSION, "", (0, 0), ([(-1, chain(3))], [0]), ([], []))),
     )
     await hear(router, redis, 2, hint)
     assert await held(router) == STRIDE

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from router.hints import outbox, peers, sharing
-from router.hints.format import Batch, Keys, encode
+from router.hints.format import VERSION, Batch, Keys, encode
 from router.lab.processes import free_ports
 from router.prompt.chain import Prompt
 from router.routing.queue import Job
@@ -181,7 +181,7 @@ async def test_malformed_and_newer_entries_are_skipped(stack, redis):
     redis.client.set(KEYS.snapshot(replicas[0].name), b"junk")
     routers = await pair(stack, redis.url, replicas)
     odd_chain = {
-        "version": 1,
+        "version": VERSION,
         "router": "x",
         "sequence": 1,
         "decided_at": 1.0,
@@ -190,7 +190,7 @@ async def test_malformed_and_newer_entries_are_skipped(stack, redis):
     for fields in (
         {"b": b"\xff"},
         {"x": b""},
-        {"b": encode(Batch(2, "x", 1, 1.0))},
+        {"b": encode(Batch(VERSION + 1, "x", 1, 1.0))},
         {"b": msgspec.msgpack.encode(odd_chain)},
     ):
         redis.client.xadd(KEYS.log, fields)

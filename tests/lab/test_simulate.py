@@ -151,10 +151,10 @@ def test_a_fit_recovers_the_constants_of_a_run():
     "data",
     [
         ("\ufeff" + "\r\n\r\n".join(LINES)).encode(),
-        "\n".join(reversed(LINES)).encode("utf-16"),
+        "\n".join(reversed(LINES)).encode(),
         gzip.compress("\n".join(LINES).encode()),
     ],
-    ids=["BOM, CRLF and blank lines", "unsorted UTF-16", "gzip"],
+    ids=["BOM, CRLF and blank lines", "unsorted", "gzip"],
 )
 def test_traces_as_people_save_them(tmp_path, data):
     (tmp_path / "t").write_bytes(data)
@@ -165,6 +165,12 @@ def test_traces_as_people_save_them(tmp_path, data):
         [512, 512, 512, 64],
     )
     assert first.user == second.user
+
+
+def test_a_trace_in_another_encoding_is_named_as_such(tmp_path):
+    (tmp_path / "t").write_text("\n".join(LINES), encoding="utf-16")
+    with pytest.raises(ConfigError, match="save it as UTF-8"):
+        read_trace(tmp_path / "t")
 
 
 @pytest.mark.parametrize(

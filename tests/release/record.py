@@ -6,7 +6,6 @@ The folder must already hold a `config.yaml` that uses every setting.
 """
 
 import asyncio
-import base64
 import json
 import sys
 import tempfile
@@ -23,8 +22,7 @@ from router.prompt.encoder import Encoder
 from tests.release import surface
 from tests.rig import ROOT
 from tests.rig.redis import RedisServer
-from tests.rig.stack import Stack, key, until
-from tests.rig.vllm import MODEL
+from tests.rig.stack import TENANTS, Stack, chat, key
 
 ROUTES = [
     *(f"POST {path}" for path in PROBES),
@@ -34,27 +32,18 @@ ROUTES = [
 ADMIN_ROUTES = ["/", "/healthz", "/readyz", "/metrics", "/fleet"]
 
 
-def text(data):
-    return base64.b64encode(data).decode()
-
-
 async def record(stack, redis, folder):
-    fleet = await surface.replicas(stack, find_tokenizer(MODEL, ModelSettings()))
-    (trace := folder / "trace.jsonl").unlink(missing_ok=True)
-    router = await surface.router(
-        stack, fleet, redis=redis.url, policy="round-robin", record_trace=str(trace)
+    fleet, trace, log = (
+        await surface.replicas(stack),
+        folder / "trace.jsonl",
+        folder / "usage.jsonl",
     )
-    homes = [(await router.post(body, headers=key("acme"))).replica for body in surface.CHATS]
-    salt = json.loads(fleet[0].seen[-1][2])["cache_salt"]
-    await until(lambda: len(redis.client.keys("*:cache:*")) == 2)
-    await until(lambda: not router.app.sharing.outbox.changed_caches)
-    (log,) = redis.client.keys("*:log")
-    in_redis = {
-        "log": {log.decode(): {n.decode(): text(e[b"b"]) for n, e in redis.client.xrange(log)}},
-        "snapshots": {
-            k.decode(): text(redis.client.get(k)) for k in redis.client.keys("*:cache:*")
-        },
-    }
+    router = await stack.router(
+        fleet, tenants=TENANTS, redis=redis.url, record_trace=str(trace), usage_log=str(log)
+    )
+    for seed in range(4):
+        await router.post(chat(seed), headers=key("acme"))
+    salt = await surface.salt(router, fleet)
     created = await router.post({"input": "air"}, surface.RESPONSES, key("acme"))
     metrics = await surface.metrics(router)
     await router.stop()
@@ -72,7 +61,8 @@ async def record(stack, redis, folder):
         "metrics": metrics,
         "routes": {"api": ROUTES, "admin": ADMIN_ROUTES},
         "helm": values,
-        "traffic": {"salt": salt, "homes": homes, **in_redis},
+        "salt": salt,
+        "usage": json.loads(surface.command("usage", log, "--by", "tenant", "--json").stdout),
         "response": {"id": created.json["id"], "holder": created.replica},
     }
 

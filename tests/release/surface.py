@@ -4,21 +4,15 @@ import contextlib
 import json
 
 import typer
-from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from router.cli import app
-from tests.rig.stack import TENANTS
+from tests.rig.stack import chat, key
 
-# Redis entries and response ids name their replica, so these cannot take whichever port is free.
+# A response id names its replica, so these cannot take whichever port is free.
 PORTS = (23550, 23551)
-_PAGE = 'process_start_time_seconds 1700000000\nvllm:num_requests_running{engine="0"} 0\n'
 RESPONSES = "/v1/responses"
-CHATS = [
-    {"model": "simulated", "messages": [{"role": "user", "content": f"Chat {n} goes on. " * 50}]}
-    for n in range(4)
-]
 
 
 def command(*arguments, **options):
@@ -62,17 +56,11 @@ async def metrics(router):
     }
 
 
-async def replicas(stack, spec):
-    """Two replicas with the same names, start time and tokenizer in every run."""
-
-    async def started_long_ago(request):
-        return web.Response(text=_PAGE)
-
-    fleet = [await stack.replica(port, root=spec.path) for port in PORTS]
-    for replica in fleet:
-        replica.metrics_fault = started_long_ago
-    return fleet
+async def replicas(stack):
+    return [await stack.replica(port) for port in PORTS]
 
 
-async def router(stack, fleet, **config):
-    return await stack.router(fleet, tenants=TENANTS, timeouts={"startup_s": 60}, **config)
+async def salt(router, fleet):
+    served = await router.post(chat("air"), headers=key("acme"))
+    (replica,) = (replica for replica in fleet if replica.name == served.replica)
+    return json.loads(replica.seen[-1][2])["cache_salt"]

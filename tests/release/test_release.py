@@ -1,6 +1,5 @@
-"""Each folder here was written by that release, and today's code must accept all of it."""
+"""Each folder has the data that a release stored and the names that its docs showed."""
 
-import base64
 import json
 import subprocess
 from pathlib import Path
@@ -12,7 +11,7 @@ from aiohttp import web
 from tests.release import surface
 from tests.rig import ROOT
 from tests.rig.programs import program
-from tests.rig.stack import key
+from tests.rig.stack import TENANTS, key
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/recorded.yaml"))
 CHART = ROOT / "helm" / "warmroute"
@@ -75,34 +74,23 @@ async def test_every_route_is_still_served(stack, recorded):
         assert (await router.admin(path)).status == 200, path
 
 
-@pytest.mark.parametrize("source", ["log", "snapshots"])
-async def test_its_redis_entries_warm_a_router_of_today(stack, redis, real_spec, recorded, source):
-    traffic = recorded["traffic"]
-    for name, content in traffic[source].items():
-        if source == "snapshots":
-            redis.client.set(name, base64.b64decode(content))
-        else:
-            for entry_id, batch in content.items():
-                redis.client.xadd(name, {"b": base64.b64decode(batch)}, id=entry_id)
-    fleet = await surface.replicas(stack, real_spec)
-    router = await surface.router(stack, fleet, redis=redis.url)
-    for body, home in zip(surface.CHATS, traffic["homes"], strict=True):
-        reply = await router.post(body, headers=key("acme"))
-        assert (reply.replica, reply.reason) == (home, "warm") and reply.predicted > 250
-    assert json.loads(fleet[0].seen[-1][2])["cache_salt"] == traffic["salt"]
-    assert await router.metric("hints_total", kind="skipped") == 0
+def test_a_usage_log_is_totalled(folder, recorded):
+    result = surface.command("usage", folder / "usage.jsonl", "--by", "tenant", "--json")
+    assert result.exit_code == 0 and json.loads(result.stdout) == recorded["usage"]
 
 
-async def test_its_response_id_reaches_the_holder_and_its_metrics_remain(
-    stack, redis, real_spec, recorded
-):
-    fleet, response = await surface.replicas(stack, real_spec), recorded["response"]
-    router = await surface.router(stack, fleet, redis=redis.url)
+async def test_a_tenant_keeps_its_salt_and_its_response_id_reaches_the_holder(stack, recorded):
+    fleet, response = await surface.replicas(stack), recorded["response"]
+    router = await stack.router(fleet, tenants=TENANTS)
     path = f"{surface.RESPONSES}/{response['id']}"
     for name in ("acme", "bolt"):
         await router.get(path, key(name))
     asked = [replica.name for replica in fleet for seen in replica.seen if seen[0] == path]
     assert asked == [response["holder"]]
+    assert await surface.salt(router, fleet) == recorded["salt"]
 
+
+async def test_every_metric_is_still_there(stack, redis, recorded):
+    router = await stack.router([await stack.replica()], tenants=TENANTS, redis=redis.url)
     today = await surface.metrics(router)
     assert {name: today.get(name) for name in recorded["metrics"]} == recorded["metrics"]

@@ -8,10 +8,12 @@ import asyncio
 import base64
 import contextlib
 import itertools
+import os
 import ssl
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import aiohttp
 
@@ -112,17 +114,9 @@ class Kubelet:
                 address,
             ], {}
         if container["name"] == "redis":
-            arguments = [
-                a.replace("$(REDIS_PASSWORD)", env["REDIS_PASSWORD"]) for a in container["args"]
-            ]
-            return [
-                program("redis-server"),
-                *arguments,
-                "--bind",
-                address,
-                "--dir",
-                self._cluster.folder,
-            ], {}
+            env["PATH"] = f"{Path(program('redis-server')).parent}:{os.defpath}"
+            ours = ("--bind", address, "--dir", self._cluster.folder)
+            return [*container["command"], *container["args"], *ours], env
 
         root = self._cluster.folder / name
 

@@ -2,6 +2,7 @@ import asyncio
 import logging
 import os
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -109,9 +110,65 @@ async def test_a_bad_file_is_read_once_and_again_when_what_it_lacks_appears(
 async def test_a_file_that_is_still_changing_is_not_read(watch, config, monkeypatch):
     watch(config(tenants=TENANTS))
     digests = []
-    monkeypatch.setattr(reloading, "file_digest", lambda path: digests.append(0) or len(digests))
+    monkeypatch.setattr(reloading, "content_of", lambda path: digests.append(0) or len(digests))
     await until(lambda: len(digests) > 3)
     assert watch.readings == 0
+
+
+WHOLE = "aliases: {a: b}\ndrain: [gpu1:8000]\ncors_origins: https://chat.example.com\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("\n", "it is empty"), ("# rendered\n\n", "it is empty"), (WHOLE[:-3], "within line 3")],
+)
+async def test_a_file_that_is_empty_or_cut_within_a_line_changes_nothing(
+    watch, config, text, cause
+):
+    tenants = watch(config(WHOLE))
+    before = tenants.settings
+    config(text)
+    tenants.ask_for_reload()
+    await until(lambda: cause in tenants.problem)
+    assert tenants.settings == before
+    config(WHOLE.partition("\ncors")[0])
+    await until(lambda: not tenants.problem)
+    assert tenants.settings.drain and not tenants.settings.cors_origins
+
+
+async def test_half_of_a_key_opens_nothing(watch, config, tmp_path):
+    (keys := tmp_path / "keys").write_text("acme-key-and-more\n")
+    tenants = watch(config(tenants=[{"name": "acme", "api_keys": {"file": str(keys)}}]))
+    keys.write_text("acme-key")
+    await until(lambda: tenants.problem)
+    assert tenants.identify(key("acme"), None) is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of a writer")
+async def test_a_writer_that_stalls_between_lines_is_waited_for_but_not_for_ever(
+    watch, config, monkeypatch
+):
+    source = config(WHOLE)
+    tenants = watch(source)
+    with source.config.open("w") as file:
+        print("aliases: {a: c}", file=file, flush=True)
+        await asyncio.sleep(0.2)
+        assert watch.readings == 0 and tenants.settings.drain
+        monkeypatch.setattr(reloading, "WRITER_PATIENCE_S", 0)
+        await until(lambda: not tenants.settings.drain)
+
+
+async def test_a_reading_of_a_file_that_has_changed_since_is_dropped(config, monkeypatch):
+    def read_in_mid_write(source):
+        config("aliases: {a: b}\n")
+        reading = roster.read(source)
+        config(WHOLE)
+        return reading
+
+    tenants = Tenants(config(WHOLE))
+    monkeypatch.setattr(reloading, "read_in_child", read_in_mid_write)
+    await tenants.reload()
+    assert tenants.settings.drain and not tenants.problem
 
 
 async def test_a_reader_that_could_not_run_is_tried_again(watch, config, monkeypatch, caplog):

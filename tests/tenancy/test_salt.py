@@ -104,13 +104,15 @@ def test_side_doors_are_closed_unless_allowed():
         "kv_transfer_params": {"a": 1},
         "ec_transfer_params": {},
         "priority": -9,
-        "mm_payload": "x",
     }
     extra = {"kv_cache_report_mode": "full", "kv_transfer_params": "x", "own": 1}
     sent = {**doors, "vllm_xargs": extra}
     assert sealed(sent) == {"vllm_xargs": {"own": 1}, "cache_salt": salt()}
-    allow = frozenset(("kv_transfer_params", "priority", "kv_cache_report_mode", "mm_payload"))
-    assert sealed(sent, replace(ACME, allow=allow)) == {**sent, "cache_salt": salt()}
+    allow = frozenset(("kv_transfer_params", "priority", "kv_cache_report_mode"))
+    assert sealed(sent | {"mm_payload": "x"}, replace(ACME, allow=allow)) == {
+        **sent,
+        "cache_salt": salt(),
+    }
 
 
 def test_media_uuids_are_namespaced_and_tool_data_is_not():

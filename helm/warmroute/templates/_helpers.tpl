@@ -1,11 +1,3 @@
-{{/*
-`helm upgrade --reuse-values` keeps the defaults of the chart that was installed, so a value that
-0.1.0 lacked may be missing, with its whole section. Such values are read with `dig` or parentheses.
-*/}}
-{{- define "warmroute.hasOldDefaults" -}}
-{{- if not (hasKey .Values "nameOverride") }}true{{ end -}}
-{{- end }}
-
 {{- define "warmroute.name" -}}
 {{- $base := .Values.nameOverride | default .Chart.Name -}}
 {{- $name := contains $base .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $base) -}}
@@ -45,8 +37,7 @@ labels:
 {{- end }}
 
 {{- define "warmroute.serviceAccount" -}}
-{{- $isOurs := dig "create" true (.Values.serviceAccount | default dict) -}}
-{{- (.Values.serviceAccount).name | default ($isOurs | ternary (include "warmroute.name" .) "default") -}}
+{{- .Values.serviceAccount.name | default (.Values.serviceAccount.create | ternary (include "warmroute.name" .) "default") -}}
 {{- end }}
 
 {{- define "warmroute.pool" -}}
@@ -56,9 +47,9 @@ labels:
 {{/* The namespaces that vLLM runs in, as a JSON list. */}}
 {{- define "warmroute.vllmNamespaces" -}}
 {{- $found := list .Release.Namespace -}}
-{{- if not (.Values.picker).enabled -}}
+{{- if not .Values.picker.enabled -}}
 {{- $found = list -}}
-{{- range concat (list .Values.vllm.service) .Values.vllm.moreServices (.Values.vllm.prefillServices | default list) -}}
+{{- range concat (list .Values.vllm.service) .Values.vllm.moreServices .Values.vllm.prefillServices -}}
 {{- $found = append $found (contains "/" . | ternary (dir .) ($.Values.vllm.namespace | default $.Release.Namespace)) -}}
 {{- end -}}
 {{- end -}}
@@ -90,12 +81,7 @@ valueFrom:
 
 {{- define "warmroute.podSecurity" -}}
 enableServiceLinks: false
-{{- $context := .Values.podSecurityContext | default dict }}
-{{- if include "warmroute.hasOldDefaults" . }}
-{{- $before := dict "runAsNonRoot" true "runAsUser" 65532 "runAsGroup" 65532 "seccompProfile" (dict "type" "RuntimeDefault") }}
-{{- $context = mergeOverwrite $before $context }}
-{{- end }}
-securityContext: {{ toJson $context }}
+securityContext: {{ toJson (.Values.podSecurityContext | default dict) }}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
@@ -108,17 +94,12 @@ tolerations: {{ toJson . }}
 {{- end }}
 
 {{- define "warmroute.containerSecurity" -}}
-{{- $context := .Values.securityContext | default dict -}}
-{{- if include "warmroute.hasOldDefaults" . -}}
-{{- $before := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) -}}
-{{- $context = mergeOverwrite $before $context -}}
-{{- end -}}
-securityContext: {{ toJson $context }}
+securityContext: {{ toJson (.Values.securityContext | default dict) }}
 {{- end }}
 
 {{- define "warmroute.discovery" -}}
 namespace: {{ .Values.vllm.namespace | default .Release.Namespace | quote }}
-{{- if (.Values.picker).enabled }}
+{{- if .Values.picker.enabled }}
 inference_pool: {{ include "warmroute.pool" . | quote }}
 {{- else }}
 services: {{ prepend .Values.vllm.moreServices .Values.vllm.service | toJson }}
@@ -137,7 +118,7 @@ port: {{ quote . }}
 {{- define "warmroute.picker" -}}
 port: 9002
 health_port: 9003
-tls: {{ dig "tls" true .Values.picker }}
+tls: {{ .Values.picker.tls }}
 {{- if .Values.picker.tlsSecret }}
 cert_file: /etc/warmroute/picker/tls.crt
 key_file: /etc/warmroute/picker/tls.key
@@ -160,7 +141,7 @@ client_ca_file: /etc/warmroute/picker/ca.crt
 {{- if include "warmroute.tenantsSecret" . -}}
 {{- $_ := set $config "tenants_file" "/etc/warmroute/tenants/tenants.yaml" -}}
 {{- end -}}
-{{- if (.Values.picker).enabled -}}
+{{- if .Values.picker.enabled -}}
 {{- $_ := set $config "picker" (include "warmroute.picker" . | fromYaml) -}}
 {{- end -}}
 {{- if .Values.tokenizer.volume -}}

@@ -2,7 +2,7 @@
 {{- if not .Values.image.repository }}
 {{- fail "Set image.repository: no image is published, so build and push one as docs/kubernetes.md shows." }}
 {{- end }}
-{{- $picker := .Values.picker | default dict }}
+{{- $picker := .Values.picker }}
 {{- if not (or .Values.vllm.service $picker.enabled) }}
 {{- fail "Set vllm.service to the name of the Service in front of your vLLM pods." }}
 {{- end }}
@@ -16,7 +16,7 @@
 {{- if and (eq (toString $picker.failureMode) "FailOpen") (or (include "warmroute.hasTenants" .) .Values.config.tenants_file) }}
 {{- fail "With tenants, picker.failureMode must be FailClose: FailOpen forwards the caller's own salt." }}
 {{- end }}
-{{- if and $picker.tlsSecret (not (dig "tls" true $picker)) }}
+{{- if and $picker.tlsSecret (not $picker.tls) }}
 {{- fail "To use picker.tlsSecret, set picker.tls to true." }}
 {{- end }}
 {{- if and $picker.verifyGateway (not $picker.tlsSecret) }}

@@ -1,6 +1,6 @@
 {{- $name := include "warmroute.name" . }}
 {{- $tenants := include "warmroute.tenantsSecret" . }}
-{{- $picker := .Values.picker | default dict }}
+{{- $picker := .Values.picker }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -10,7 +10,7 @@ spec:
   {{- end }}
   rules:
     - backendRefs:
-        {{- if (.Values.picker).enabled }}
+        {{- if .Values.picker.enabled }}
         - group: inference.networking.k8s.io
           kind: InferencePool
           name: {{ include "warmroute.pool" . }}
@@ -20,7 +20,5 @@ spec:
         {{- end }}
       {{- if .Values.httpRoute.timeouts }}
       timeouts: {{ toJson .Values.httpRoute.timeouts }}
-      {{- else if and (include "warmroute.hasOldDefaults" .) (not (hasKey .Values.httpRoute "timeouts")) }}
-      timeouts: {request: 0s}
       {{- end }}
 {{- end }}

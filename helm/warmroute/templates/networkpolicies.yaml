@@ -1,7 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $routers := dict "podSelector" (dict "matchLabels" (include "warmroute.selector" (list . "router") | fromYaml)) }}
-{{- $picker := .Values.picker | default dict }}
-{{- $gateways := $picker.enabled | default false | ternary .Values.networkPolicy.gatewayFrom list }}
+{{- $picker := .Values.picker }}
+{{- $gateways := $picker.enabled | ternary .Values.networkPolicy.gatewayFrom list }}
 {{- $vllm := dict "matchLabels" (.Values.networkPolicy.vllmPodLabels | default $picker.podLabels) }}
 {{- $namespaces := include "warmroute.vllmNamespaces" . | fromJsonArray }}
 {{- range $namespace := $namespaces }}

@@ -1,4 +1,4 @@
-{{- if (.Values.picker).enabled }}
+{{- if .Values.picker.enabled }}
 ---
 # Apart from the API's Service: whoever can ask the picker sees salts and vLLM's key.
 apiVersion: v1
@@ -20,12 +20,12 @@ spec:
   selector:
     matchLabels: {{ toJson .Values.picker.podLabels }}
   targetPorts:
-    {{- range .Values.picker.targetPorts | default (list 8000) }}
+    {{- range .Values.picker.targetPorts }}
     - number: {{ . }}
     {{- end }}
   endpointPickerRef:
     name: {{ include "warmroute.name" . }}-picker
     port: {number: 9002}
-    failureMode: {{ .Values.picker.failureMode | default "FailClose" }}
+    failureMode: {{ .Values.picker.failureMode }}
 {{- end }}
 {{- end }}

@@ -1,15 +1,15 @@
 {{- $account := include "warmroute.serviceAccount" . }}
-{{- if dig "create" true (.Values.serviceAccount | default dict) }}
+{{- if .Values.serviceAccount.create }}
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "warmroute.metadata" (list . "" "router" (dict "name" $account)) | nindent 2 }}
-  {{- with (.Values.serviceAccount).annotations }}
+  {{- with .Values.serviceAccount.annotations }}
   annotations: {{ toJson . }}
   {{- end }}
 {{- end }}
-{{- if dig "create" true (.Values.rbac | default dict) }}
+{{- if .Values.rbac.create }}
 {{- range include "warmroute.vllmNamespaces" . | fromJsonArray }}
 {{- $metadata := include "warmroute.metadata" (list $ "" "router" (dict "namespace" .)) }}
 ---
@@ -18,7 +18,7 @@ kind: Role
 metadata:
   {{- $metadata | nindent 2 }}
 rules:
-  {{- if ($.Values.picker).enabled }}
+  {{- if $.Values.picker.enabled }}
   - apiGroups: [inference.networking.k8s.io]
     resources: [inferencepools]
     resourceNames: [{{ include "warmroute.pool" $ | quote }}]
@@ -28,7 +28,7 @@ rules:
     resources: [endpointslices]
     verbs: [list, watch]
   {{- end }}
-  {{- if or ($.Values.picker).enabled $.Values.vllm.podRoles }}
+  {{- if or $.Values.picker.enabled $.Values.vllm.podRoles }}
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]

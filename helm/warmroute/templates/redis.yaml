@@ -20,10 +20,9 @@ spec:
       containers:
         - name: redis
           image: {{ .Values.redis.image | quote }}
-          command: [redis-server]
+          # Like the routers, it drops the newline of a Secret that was made with `echo`.
+          command: [sh, -c, 'exec redis-server --requirepass "`printenv REDIS_PASSWORD`" "$@"', sh]
           args:
-            - --requirepass
-            - $(REDIS_PASSWORD)
             - --save
             - ""
             - --maxmemory

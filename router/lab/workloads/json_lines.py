@@ -8,26 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from router.config.base import ConfigError
+from router.config.loading import as_text, read_bytes
 
 
 def read_any_text(path: Path) -> str:
-    """Plain or gzipped; UTF-8 or UTF-16, with or without a BOM."""
+    """Plain or gzipped."""
+    data = read_bytes(path)
     try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        return data.decode(json.detect_encoding(data))
+        return as_text(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, path)
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise ConfigError(f"{path}: the gzip data is damaged or cut short") from None
-    except OSError as error:
-        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ConfigError(f"{path}: line {line}: not UTF-8; save the file as UTF-8") from None
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record, after the words that say where it is."""
-    lines = read_any_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = read_any_text(path).split("\n")
     found = False
     for number, line in enumerate(lines, 1):
         # Files joined with `cat` have a BOM where each began.

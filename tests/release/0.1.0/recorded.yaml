@@ -25,7 +25,7 @@ settings: {replicas.0.url: 'http://gpu1:8000', replicas.0.weight: 1.0, replicas.
   tenants.0.api_keys.1.key: '**********', tenants.0.api_keys.1.user: ann, tenants.0.api_keys.2.sha256: 9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08,
   tenants.0.api_keys.3.file: keys.txt, tenants.0.api_keys.4.env: ACME_KEY, tenants.0.models.0: other, tenants.0.scope: group,
   tenants.0.group: friends, tenants.0.epoch: 2, tenants.0.allow.0: kv_transfer_params, tenants.0.allow.1: data_parallel_rank,
-  tenants.0.allow.2: priority, tenants.0.allow.3: kv_cache_report_mode, tenants.0.allow.4: mm_payload, tenants.0.weight: 3.0,
+  tenants.0.allow.2: priority, tenants.0.allow.3: kv_cache_report_mode, tenants.0.weight: 3.0,
   tenants.0.priority: high, tenants.0.max_in_flight: 10, tenants_file: tenants.yaml, ingress.addresses.0: 192.0.2.0/28,
   ingress.tenant_header: X-Tenant, canary.trust_routes.0: /v1/messages, redis: '**********', redis_password: '**********',
   redis_tls.ca_file: keys.txt, redis_tls.cert_file: keys.txt, redis_tls.key_file: keys.txt, pool: blue, routing.miss_cost: 3.5,
@@ -160,19 +160,10 @@ helm:
     dashboard:
       enabled: false
       labels: {grafana_dashboard: '1'}
-traffic:
-  salt: b5b0b928bdc628d9b24af41a71508a5f123dbb86cce0c023c4c292832d96221c
-  homes: ['127.0.0.1:23550', '127.0.0.1:23551', '127.0.0.1:23550', '127.0.0.1:23551']
-  log:
-    warmroute:{default}:v1:log: {1798205898084-0: had2ZXJzaW9uAaZyb3V0ZXKwMWVkYjlkOTZhYzdlODkyZqhzZXF1ZW5jZQGqZGVjaWRlZF9hdMtB2succoTQ86loZWFydGJlYXTD,
-      1798205898998-0: hqd2ZXJzaW9uAaZyb3V0ZXKwMWVkYjlkOTZhYzdlODkyZqhzZXF1ZW5jZQKqZGVjaWRlZF9hdMtB2succr+i/qVoaW50c5GVAK8xMjcuMC4wLjE6MjM1NTCtMTcwMDAwMDAwMC4wMMQo9e/VSMa+Q7Lm5uUHAvjae32YBFkoYhGLrPGpjKPobOa1BQs+JzLSggClbG9hZHOBrzEyNy4wLjAuMToyMzU1MJMBAM0Byw==,
-      1798205899017-0: hqd2ZXJzaW9uAaZyb3V0ZXKwMWVkYjlkOTZhYzdlODkyZqhzZXF1ZW5jZQOqZGVjaWRlZF9hdMtB2succsEJVaVoaW50c5GVAK8xMjcuMC4wLjE6MjM1NTCtMTcwMDAwMDAwMC4wMMQAEKVsb2Fkc4GvMTI3LjAuMC4xOjIzNTUwkwAAAA==,
-      1798205899028-0: hqd2ZXJzaW9uAaZyb3V0ZXKwMWVkYjlkOTZhYzdlODkyZqhzZXF1ZW5jZQSqZGVjaWRlZF9hdMtB2succsElNqVoaW50c5GVAK8xMjcuMC4wLjE6MjM1NTGtMTcwMDAwMDAwMC4wMMQoMHG5h+zR3JkAShqWRW1gwfqtYP4hTZtj1366G0olb9g+OzoK2RSXBAClbG9hZHOBrzEyNy4wLjAuMToyMzU1MZMBAM0Byw==,
-      1798205899039-0: hqd2ZXJzaW9uAaZyb3V0ZXKwMWVkYjlkOTZhYzdlODkyZqhzZXF1ZW5jZQWqZGVjaWRlZF9hdMtB2succsJgBqVoaW50c5KVAK8xMjcuMC4wLjE6MjM1NTGtMTcwMDAwMDAwMC4wMMQAEJUArzEyNy4wLjAuMToyMzU1MK0xNzAwMDAwMDAwLjAwxChcPZmJUXeywuC9UXkAyMu6LNw8HR1u4ulX5zXXqppJ0M0XATFpA7+HAKVsb2Fkc4KvMTI3LjAuMC4xOjIzNTUwkwEAzQHLrzEyNy4wLjAuMToyMzU1MZMAAAA=,
-      1798205899061-0: hqd2ZXJzaW9uAaZyb3V0ZXKwMWVkYjlkOTZhYzdlODkyZqhzZXF1ZW5jZQaqZGVjaWRlZF9hdMtB2succsPaBqVoaW50c5GVAK8xMjcuMC4wLjE6MjM1NTCtMTcwMDAwMDAwMC4wMMQAEKVsb2Fkc4GvMTI3LjAuMC4xOjIzNTUwkwAAAA==,
-      1798205899071-0: hqd2ZXJzaW9uAaZyb3V0ZXKwMWVkYjlkOTZhYzdlODkyZqhzZXF1ZW5jZQeqZGVjaWRlZF9hdMtB2succsQAnqVoaW50c5GVAK8xMjcuMC4wLjE6MjM1NTGtMTcwMDAwMDAwMC4wMMQoapQI6Z+OtbHHz9/9WHvyRYPfXURqzb1Mg7ZGug8pGW+SakKMAvO7CgClbG9hZHOBrzEyNy4wLjAuMToyMzU1MZMBAM0Byw==,
-      1798205899082-0: hqd2ZXJzaW9uAaZyb3V0ZXKwMWVkYjlkOTZhYzdlODkyZqhzZXF1ZW5jZQiqZGVjaWRlZF9hdMtB2succsVDxKVoaW50c5GVAK8xMjcuMC4wLjE6MjM1NTGtMTcwMDAwMDAwMC4wMMQAEKVsb2Fkc4GvMTI3LjAuMC4xOjIzNTUxkwAAAA==,
-      1798205899099-0: hqd2ZXJzaW9uAaZyb3V0ZXKwMWVkYjlkOTZhYzdlODkyZqhzZXF1ZW5jZQmqZGVjaWRlZF9hdMtB2succsZdq6loZWFydGJlYXTDp3NjaGVtZXOBqXNpbXVsYXRlZNkgNmE0M2M2MGNiY2Y5NmU1ZTMwMTc1ZWM2MGIxNmY0MDU=}
-  snapshots: {'warmroute:{default}:v1:cache:127.0.0.1:23551': had2ZXJzaW9uAatpbmNhcm5hdGlvbq0xNzAwMDAwMDAwLjAwp3Rocm91Z2iSzwAAAaKtbIFbAKRydW5zkpL/xCgwcbmH7NHcmQBKGpZFbWDB+q1g/iFNm2PXfrobSiVv2D47OgrZFJcEkv/EKGqUCOmfjrWxx8/f/Vh78kWD311Eas29TIO2RroPKRlvkmpCjALzuwqkdXNlc5TwAPAB,
-    'warmroute:{default}:v1:cache:127.0.0.1:23550': had2ZXJzaW9uAatpbmNhcm5hdGlvbq0xNzAwMDAwMDAwLjAwp3Rocm91Z2iSzwAAAaKtbIFbAKRydW5zkpL/xCj179VIxr5Dsubm5QcC+Np7fZgEWShiEYus8amMo+hs5rUFCz4nMtKCkv/EKFw9mYlRd7LC4L1ReQDIy7os3DwdHW7i6VfnNdeqmknQzRcBMWkDv4ekdXNlc5TwAPAB}
+salt: b5b0b928bdc628d9b24af41a71508a5f123dbb86cce0c023c4c292832d96221c
 response: {id: resp_bb715329d7ebb1a2e6fbb49ca43f91c84cd424bfb932314b86649b30b4, holder: '127.0.0.1:23550'}
+usage:
+- {tenant: '', requests: 1, estimated_requests: 0, prompt_tokens: 0, cached_tokens: 0, output_tokens: 0, audio_seconds: 0}
+- {tenant: acme, requests: 2, estimated_requests: 0, prompt_tokens: 416, cached_tokens: 192, output_tokens: 10,
+  audio_seconds: 0}
+- {tenant: bolt, requests: 1, estimated_requests: 0, prompt_tokens: 208, cached_tokens: 0, output_tokens: 1, audio_seconds: 0}
