@@ -9,16 +9,16 @@ from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import aiohttp
-from aiohttp import web
 
 from router.admin import fleet_view
-from router.admin.app import admin_app
+from router.admin.app import Admin
 from router.admin.gauges import export_front_door, export_gauges, export_savings
 from router.admin.status.page import StatusPage
 from router.api.surface import Surface
 from router.config.base import ConfigError
 from router.config.settings import Settings
 from router.decision.admission import Admission
+from router.decision.background import Background
 from router.decision.buffers import BodyBuffers
 from router.decision.decider import Decider
 from router.decision.holding import holding_for
@@ -34,6 +34,7 @@ from router.fleet.fleet import Fleet
 from router.fleet.kubernetes import discoveries
 from router.fleet.monitor import Monitor
 from router.fleet.server import Endpoint, Server, endpoint_name
+from router.fleet.session import ReplicaSession
 from router.fleet.tokenizer_loader import TokenizerLoader
 from router.fleet.transfer_canary import TransferCanary
 from router.hints.limits import LimitSharing
@@ -44,7 +45,7 @@ from router.proxy.forwarding import Forwarder
 from router.proxy.handler import Proxy
 from router.proxy.reply import ReplyOptions
 from router.proxy.watchdog import Watchdog
-from router.proxy.wire.downstream import MuteConnections
+from router.proxy.wire.listener import Handler, Listener
 from router.readiness import Readiness
 from router.routing.dispatch import Dispatcher
 from router.routing.placement import Placer
@@ -55,6 +56,7 @@ from router.telemetry.usage_log import UsageLog
 from router.tenancy.provider import follow_provider
 from router.tenancy.reloading import Tenants
 from router.tenancy.roster import Source
+from router.tls import ServerTls, UpstreamTls
 
 if TYPE_CHECKING:
     from router.picker.server import PickerServer
@@ -64,8 +66,7 @@ log = logging.getLogger(__name__)
 
 KUBERNETES_SHUTDOWN_DELAY_S = 5.0  # for every node to stop sending new connections here
 
-_KEEP_ALIVE_S = 650.0  # longer than the usual balancers' in front, so that they close first
-_BACKLOG = 4096
+_CLOSING_S = 0.5  # for the last errors to reach their clients
 
 
 class Router:
@@ -99,6 +100,8 @@ class Router:
         self.watches = discoveries(settings.kubernetes, env, self.fleet)
         wait_s = settings.queue.wait_for_replica_s
         self.standby = Standby(self.fleet, wait_s, settings) if wait_s else None
+        self._upstream_tls = UpstreamTls(settings.upstream_tls)
+        self._session = ReplicaSession(self._key, self._upstream_tls, self.fleet.pacer, IDLE_S)
         self.decider = Decider(
             fleet=self.fleet,
             tenants=self.tenants,
@@ -107,6 +110,7 @@ class Router:
             offload=Offload(encoders, settings.routing.window_tokens),
             admission=Admission(self.fleet, self.dispatcher),
             reporter=self.reporter,
+            background=Background(self._session.get, self.reporter, settings.timeouts.first_byte_s),
             holding=self.holding,
             standby=self.standby,
         )
@@ -126,7 +130,8 @@ class Router:
         )
 
         self._is_draining = False
-        self.connections = Connections(settings.timeouts.connect_s)
+        self._tls = ServerTls(settings.tls) if settings.tls else None
+        self.connections = Connections(settings.timeouts.connect_s, self._upstream_tls)
         self.forwarder = Forwarder(
             self.retries, self.transfers, self.connections, self._key.encode()
         )
@@ -135,7 +140,6 @@ class Router:
             forwarder=self.forwarder,
             reporter=self.reporter,
             surface=self.surface,
-            mute_connections=MuteConnections(settings.timeouts.upload_s),
             options=ReplyOptions(settings.decision_headers, lambda: self._is_draining),
             router_key=self._key.encode(),
             upload_timeout_s=settings.timeouts.upload_s,
@@ -165,38 +169,22 @@ class Router:
     async def running(self) -> AsyncIterator[None]:
         settings = self.settings
         async with contextlib.AsyncExitStack() as stack:
-            http = await stack.enter_async_context(
-                aiohttp.ClientSession(
-                    connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S),
-                    headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
-                    cookie_jar=aiohttp.DummyCookieJar(),
-                    middlewares=[self._paced],
-                )
-            )
+            http = await stack.enter_async_context(self._session.open())
             stack.push_async_callback(self._stop_background_work)
-            admin = admin_app(self.why_unready, self._metrics_page, self._fleet_view, self.status)
-            admin_runner = web.AppRunner(admin, access_log=None, shutdown_timeout=0.1)
-            self.admin_port = await self._listen(
-                stack, admin_runner, settings.admin_host or settings.host, settings.admin_port
+            token = settings.admin_token.get_secret_value() if settings.admin_token else ""
+            admin = Admin(
+                token, self.why_unready, self._metrics_page, self._fleet_view, self.status
             )
-            api = web.Server(
-                self.proxy,
-                handler_cancellation=True,
-                access_log=None,
-                # Malformed HTTP is no error of ours.
-                logger=logging.Logger("unheard", logging.CRITICAL),
-                keepalive_timeout=_KEEP_ALIVE_S,
-                max_line_size=settings.limits.header_bytes,
-                max_field_size=settings.limits.header_bytes,
+            _, self.admin_port = await self._listen(
+                stack, admin, settings.admin_host or settings.host, settings.admin_port
             )
-            api_runner = web.ServerRunner(api, shutdown_timeout=0.5)
-            self.port = await self._listen(stack, api_runner, settings.host, settings.port)
-            self._api_runner = api_runner
+            self._api, self.port = await self._listen(
+                stack, self.proxy, settings.host, settings.port, self._tls
+            )
             if self.picker:
                 await stack.enter_async_context(self.picker.listening())
                 self._spawn(self.picker.run())
             self._start_background_work(http)
-            self._spawn(self.proxy.mute_connections.run(api))
             log.info(
                 "serving on %s:%d, admin on port %d", settings.host, self.port, self.admin_port
             )
@@ -215,8 +203,7 @@ class Router:
         if self.holding:
             self.holding.drain()
         await asyncio.sleep(self._delay_s)
-        for site in self._api_runner.sites:
-            await site.stop()
+        self._api.stop_accepting()
         if self.picker:
             self.picker.stop_accepting()
         if self.standby is not None:
@@ -242,32 +229,33 @@ class Router:
         )
         return PickerServer(self.settings, picker, self.why_unready)
 
-    async def _paced(
-        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        """Paces the canary. The monitor paces itself, before its timeouts begin to run."""
-        if request.method == "POST":
-            await self.fleet.pacer.turn("canary")
-        return await send(request)
-
     def _engine_version(self) -> str:
         """The oldest, since a client can rely only on what all the replicas have."""
         versions = [server.version for server in self.fleet.servers.values() if server.version]
         return ".".join(map(str, min(versions))) if versions else "unknown"
 
     async def _listen(
-        self, stack: contextlib.AsyncExitStack, runner: Any, host: str, port: int
-    ) -> int:
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
+        self,
+        stack: contextlib.AsyncExitStack,
+        handler: Handler,
+        host: str,
+        port: int,
+        tls: ServerTls | None = None,
+    ) -> tuple[Listener, int]:
+        limits, timeout_s = self.settings.limits, self.settings.timeouts.upload_s
+        listener = Listener(handler, limits.header_bytes, limits.body_bytes, timeout_s)
         try:
-            await web.TCPSite(runner, None if host == "*" else host, port, backlog=_BACKLOG).start()
+            port = await listener.open(
+                None if host == "*" else host, port, tls.for_listening if tls else None
+            )
         except OSError as error:
             cause = error.strerror or error
             raise ConfigError(
                 f"cannot listen on {host}:{port} ({cause}); change --host, --port, --admin-host or --admin-port"
             ) from None
-        return int(runner.addresses[0][1])
+        stack.push_async_callback(listener.close, _CLOSING_S)
+        self._spawn(listener.run())
+        return listener, port
 
     def _start_background_work(self, http: aiohttp.ClientSession) -> None:
         settings, fleet = self.settings, self.fleet
@@ -298,7 +286,7 @@ class Router:
         self._spawn(follow_provider(self.signing_keys))
         always = fleet, watchdog, self.transfers, self.status, self.tenants, self.edits
         optional = self.holding, self.sharing, self.limit_sharing, self.usage_log, self.standby
-        for part in (*always, *optional, *self.watches):
+        for part in (*always, *optional, self._tls, self._upstream_tls, *self.watches):
             if part is not None:
                 self._spawn(part.run())
 
@@ -322,6 +310,7 @@ class Router:
             await asyncio.wait(self._tasks, timeout=0.5)
         self.connections.close_idle(math.inf)
         await self.decider.offload.close()
+        await self.decider.background.close()
         if self.usage_log:
             await asyncio.to_thread(self.usage_log.close)
         if self.proxy.recorder:
@@ -355,8 +344,6 @@ def _listed_in(settings: Settings) -> list[Endpoint]:
 
 
 def _tracing(endpoint: str) -> "Tracing":
-    try:
-        from router.telemetry.tracing import Tracing
-    except ImportError:
-        raise ConfigError("otlp_endpoint: install warmroute with its `otel` extra") from None
+    from router.telemetry.tracing import Tracing
+
     return Tracing(endpoint)

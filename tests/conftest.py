@@ -92,6 +92,11 @@ def encoder(spec):
     return Encoder(spec)
 
 
+@pytest.fixture(scope="session")
+def real_encoder(real_spec):
+    return Encoder(real_spec)
+
+
 @pytest.fixture
 async def stack(tmp_path, tokenizer, encoder, caplog):
     caplog.set_level(logging.INFO, "router")

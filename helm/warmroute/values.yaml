@@ -18,8 +18,13 @@ vllm:
   namespace: ""  # for bare names; the release's by default
   port: ""  # the slice's port name or number; needed if there are several and none is `http`
   apiKeySecret: {name: "", key: api-key}  # the replicas' --api-key
+  tls:  # for replicas that serve HTTPS under your own authority
+    existingSecret: ""  # with that authority's ca.crt
+    serverName: ""  # the name in their certificates, since they are reached by IP
+    clientCertificate: false  # also show them the Secret's tls.crt and tls.key
 
 # Makes the routers the endpoint picker of an InferencePool; see docs/gateway.md.
+# With tenants or vllm.apiKeySecret, it needs either verifyGateway or networkPolicy.
 picker:
   enabled: false
   podLabels: {}  # the labels of your vLLM pods, in the release's namespace
@@ -81,6 +86,10 @@ tenants:
   existingSecret: ""
   # Or the list itself, from which the chart makes that Secret.
   list: []
+adminToken:
+  # Opens the status page. Generated and kept across upgrades, unless you name a Secret.
+  existingSecret: ""
+  key: admin-token
 saltSecret:
   # Generated and kept across upgrades. GitOps tools cannot read it back, so give them your own.
   existingSecret: ""
@@ -105,6 +114,8 @@ redis:
   existingSecret: ""
   key: redis-password
 
+tls:
+  existingSecret: ""  # a kubernetes.io/tls Secret; the API then serves HTTPS, and follows renewals
 service:
   type: ClusterIP
   port: 80

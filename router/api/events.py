@@ -14,10 +14,6 @@ _LAST_EVENT = re.compile(
     rb"^(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete|failed)))",
     re.MULTILINE,
 )
-_TEXT = re.compile(
-    rb'"(?:content|text|delta|reasoning|thinking|arguments|partial_json)": ?"((?:[^"\\]|\\.)+)"'
-)
-_SAMPLE_BYTES = 8192
 
 
 def split_comments(data: bytes) -> tuple[bytes, bytes]:
@@ -55,15 +51,6 @@ def end_of_events(data: bytes) -> int:
     return max(
         (at + len(gap) for gap in (b"\n\n", b"\n\r\n") if (at := data.rfind(gap)) >= 0), default=0
     )
-
-
-def words_in_each(events: bytes) -> float:
-    """The mean over those that add text, which errs low as a count of their tokens."""
-    lines = events[-_SAMPLE_BYTES:].split(b"\n")
-    # The Responses API repeats the whole text in its closing events.
-    added = (_TEXT.search(line) for line in lines if b'"delta"' in line or b'"choices"' in line)
-    counts = [max(1, len(found[1].split())) for found in added if found]
-    return sum(counts) / len(counts) if counts else 1
 
 
 def _status(error_event: bytes) -> int:

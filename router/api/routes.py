@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from router.prompt.body import Body
 from router.prompt.fingerprint import Reader
-from router.prompt.inputs import Input, Tick
+from router.prompt.loose import read_cohere_embed, read_loosely, read_scores
 from router.prompt.messages_api import read_messages
 from router.prompt.openai_api import read_chat, read_chat_batch, read_completions, read_embeddings
 from router.prompt.responses_api import read_responses
@@ -14,8 +13,7 @@ from router.prompt.responses_api import read_responses
 Api = Literal["openai", "messages", "responses"]
 
 
-def _no_prefix(body: Body, tick: Tick) -> list[Input]:
-    return []
+_CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,40 +22,53 @@ class Route:
     path: str
     api: Api = "openai"  # the shape of its errors and streams
     read: Reader | None = None  # None if the route never runs the model, and so has no cache
+    is_matched: bool = True  # False if its prompt is only counted, and it is routed by load
+    answer_limits: tuple[str, ...] = ()  # the fields that bound an answer; the first given wins
+    takes_n: bool = False  # it can ask for several answers to each prompt
     usage_on_request: bool = False  # its streams have usage only if they are asked to
     is_pooling: bool = False  # it generates nothing, so it ends with its prefill
     takes_form: bool = False  # its body is multipart, and not JSON
     is_passed: bool = False  # the operator has listed it, and nothing is known of it
 
+    @property
+    def may_run_model(self) -> bool:
+        return self.read is not None or (self.is_passed and self.method == "POST")
+
+
+def _open_ai(path: str, read: Reader, limits: tuple[str, ...], streams: bool = True) -> Route:
+    return Route(
+        "POST", path, read=read, answer_limits=limits, takes_n=True, usage_on_request=streams
+    )
+
 
 MODELS = Route("GET", "/v1/models")
-RESPONSES = Route("POST", "/v1/responses", "responses", read_responses)
+RESPONSES = Route(
+    "POST", "/v1/responses", "responses", read_responses, answer_limits=("max_output_tokens",)
+)
 GET_RESPONSE = Route("GET", "/v1/responses/{id}", "responses")
 CANCEL_RESPONSE = Route("POST", "/v1/responses/{id}/cancel", "responses")
 
 ROUTES = {
     route.path: route
     for route in (
-        Route("POST", "/v1/chat/completions", read=read_chat, usage_on_request=True),
-        Route("POST", "/v1/chat/completions/batch", read=read_chat_batch),
-        Route("POST", "/v1/completions", read=read_completions, usage_on_request=True),
+        _open_ai("/v1/chat/completions", read_chat, _CHAT_LIMITS),
+        _open_ai("/v1/chat/completions/batch", read_chat_batch, _CHAT_LIMITS, streams=False),
+        _open_ai("/v1/completions", read_completions, ("max_tokens",)),
         RESPONSES,
-        Route("POST", "/v1/messages", "messages", read_messages),
+        Route("POST", "/v1/messages", "messages", read_messages, answer_limits=("max_tokens",)),
         Route("POST", "/v1/messages/count_tokens", "messages"),
-        Route("POST", "/v1/embeddings", read=read_embeddings, is_pooling=True),
-        Route("POST", "/score", read=_no_prefix, is_pooling=True),
-        Route("POST", "/v1/score", read=_no_prefix, is_pooling=True),
-        Route("POST", "/rerank", read=_no_prefix, is_pooling=True),
-        Route("POST", "/v1/rerank", read=_no_prefix, is_pooling=True),
-        Route("POST", "/v2/rerank", read=_no_prefix, is_pooling=True),
-        Route("POST", "/classify", read=read_embeddings, is_pooling=True),
-        Route("POST", "/pooling", read=read_embeddings, is_pooling=True),
-        Route("POST", "/v2/embed", read=_no_prefix, is_pooling=True),
         *(
-            Route(
-                "POST", f"/v1/audio/{task}", read=_no_prefix, usage_on_request=True, takes_form=True
-            )
-            for task in ("transcriptions", "translations")
+            Route("POST", path, read=read_embeddings, is_pooling=True)
+            for path in ("/v1/embeddings", "/classify", "/pooling")
+        ),
+        *(
+            Route("POST", path, read=read_scores, is_matched=False, is_pooling=True)
+            for path in ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
+        ),
+        Route("POST", "/v2/embed", read=read_cohere_embed, is_matched=False, is_pooling=True),
+        *(
+            Route("POST", path, read=read_loosely, usage_on_request=True, takes_form=True)
+            for path in ("/v1/audio/transcriptions", "/v1/audio/translations")
         ),
         Route("POST", "/tokenize"),
         Route("POST", "/detokenize"),

@@ -1,5 +1,6 @@
 """Asks for the token counts of a stream, reads them in a reply of any API, and removes them."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ from router.prompt.body import Body
 
 USAGE_MARK = b'"prompt_tokens"'  # in each event of a chat or completions stream that has usage
 USAGE_BYTES = 2048
+USAGE_HEADER = "metadata"  # holds it, for embeddings that come as bytes
 
 _COUNT = re.compile(rb'"([a-z_]{12,27}+)": ?(\d{1,12})')
-_SECONDS = re.compile(rb'"usage": ?\{[^{}]{0,64}"seconds": ?(\d{1,9})')
+# A transcription has the first, and the verbose form of either audio route the second.
+_SECONDS = re.compile(rb'(?:"usage": ?\{[^{}]{0,64}"seconds"|"duration"): ?"?(\d{1,9}(?:\.\d+)?)')
 _NO_CHOICES = re.compile(rb'"choices": ?\[\]')
 _TRUE_WORDS = ("1", "on", "t", "true", "y", "yes")
 
@@ -62,9 +65,9 @@ def usage_start(reply_end: bytes) -> int:
     return start if start >= 0 else reply_end.rfind(b'"billed_units":')
 
 
-def read_audio_seconds(reply_end: bytes) -> int:
-    found = _SECONDS.match(reply_end, max(0, usage_start(reply_end)))
-    return int(found[1]) if found else 0
+def read_audio_seconds(reply: bytes) -> int:
+    found = _SECONDS.search(reply)
+    return math.ceil(float(found[1])) if found else 0
 
 
 def read_usage(reply_end: bytes) -> Usage | None:
@@ -75,9 +78,12 @@ def read_usage(reply_end: bytes) -> Usage | None:
         return None
     counts = dict(reversed(_COUNT.findall(reply_end, start, start + USAGE_BYTES)))
     prompt = counts.get(b"prompt_tokens") or counts.get(b"input_tokens")
-    if prompt is None:
-        return None
     output = int(counts.get(b"completion_tokens") or counts.get(b"output_tokens") or 0)
+    if prompt is None:  # older versions give a rerank only its total
+        total = counts.get(b"total_tokens")
+        return Usage(int(total) - output, None, output) if total else None
+    if b"image_tokens" in counts and reply_end.startswith(b'"billed_units"', start):
+        return Usage(int(prompt) + int(counts[b"image_tokens"]), None, output)
     if read := counts.get(b"cache_read_input_tokens"):
         written = int(counts.get(b"cache_creation_input_tokens", 0))
         return Usage(int(prompt) + int(read) + written, int(read), output)

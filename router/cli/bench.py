@@ -43,6 +43,9 @@ def run(
     salt: Annotated[bool, Option(help="Start cold by sending a fresh cache_salt.")] = True,
     replica: Annotated[list[str] | None, Option(help="For its counters. Repeat it.")] = None,
     admin_url: Annotated[str | None, Option(help="warmroute's, for policy and replicas.")] = None,
+    admin_token: Annotated[
+        str | None, Option(envvar="WARMROUTE_ADMIN_TOKEN", help="For --admin-url.")
+    ] = None,
     chat_template: Annotated[Path | None, Option(help="The replicas', for the manifest.")] = None,
     label: Annotated[str | None, Option(help="Runs with one label are repeats.")] = None,
     timeout: Annotated[float, Option(min=0.1, help="Seconds for each request.")] = 300,
@@ -81,6 +84,7 @@ def run(
         salted=salt,
         replicas=tuple(map(url_of, replica or ())),
         admin_url=url_of(admin_url) if admin_url else None,
+        admin_token=admin_token,
         chat_template=chat_template,
         label=label,
         timeout_s=timeout,

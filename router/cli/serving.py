@@ -114,12 +114,20 @@ def check_config(
     file: Annotated[Path | None, typer.Argument(help="The file to check.")] = None,
     config: ConfigFile = None,
     show: Annotated[bool, Option(help="Print the settings in force, secrets hidden.")] = False,
+    in_pipeline: Annotated[
+        bool,
+        Option(
+            "--no-secrets", help="For a pipeline: skip the secrets and files that are not here."
+        ),
+    ] = False,
 ) -> None:
     """Check a config file and the WARMROUTE_* variables, without starting anything."""
     file = file or config
-    settings = load_settings(file, {}, os.environ)
-    check_settings(settings, file)
-    tenants = load_tenants(settings, file, {}, os.environ)
+    settings = load_settings(file, {}, os.environ, in_pipeline)
+    skipped = check_settings(settings, file, in_pipeline)
+    tenants = load_tenants(settings, file, {}, os.environ, in_pipeline)
+    if skipped := [*skipped, *tenants.skipped]:
+        print(f"Not here, so not checked: {', '.join(dict.fromkeys(skipped))}.", file=sys.stderr)
     if tenants.warning:
         print(f"Warning: {tenants.warning}.", file=sys.stderr)
     if show:
@@ -129,3 +137,8 @@ def check_config(
     directory = tenants.directory
     callers = f"{len(directory.tenants)} tenant(s)" if directory else "callers not isolated"
     print(f"OK: {sources} source(s) of replicas, policy {settings.policy}, {callers}")
+    kubernetes = settings.kubernetes
+    if not settings.may_start:
+        print("It names no replicas, so `serve` also needs --replica, --dns or --service.")
+    elif kubernetes.sources and not (kubernetes.api_url or "KUBERNETES_SERVICE_HOST" in os.environ):
+        print("It has no kubernetes.api_url, so `serve` starts only in a pod.")

@@ -1,5 +1,6 @@
 """`warmroute usage`."""
 
+import contextlib
 import csv
 import json
 import sys
@@ -14,7 +15,7 @@ from router.cli.options import one_of
 from router.config.base import ConfigError, as_list
 from router.telemetry.usage_totals import COUNTS, GROUPS, Totals
 
-_SKIPPED_SHOWN = 10
+_PROBLEMS_SHOWN = 10
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # spreadsheets read the wide forms too
 
 
@@ -31,9 +32,9 @@ def usage(
     form = "json" if as_json else "csv" if as_csv else form
     one_of("--format", form, ("table", "json", "csv"))
     totals = Totals([one_of("--by", name, GROUPS) for name in dict.fromkeys(as_list(by))])
-    # Patterns that overlap must not bill a file twice.
-    for file in {file.resolve(): file for file in files}.values():
-        totals.add_file(file)
+    with contextlib.closing(totals):
+        for file in dict.fromkeys(files):
+            totals.add_file(file)
     rows = totals.rows()
     if form == "json":
         print(json.dumps(rows, indent=2))
@@ -43,11 +44,12 @@ def usage(
         writer.writerows([_as_text(cell) for cell in row.values()] for row in rows)
     else:
         _print_table(totals.by, rows)
-    if skipped := totals.skipped:
-        summary = f"{len(skipped)} line(s) could not be read, and are not in the totals."
-        print(*skipped[:_SKIPPED_SHOWN], summary, sep="\n", file=sys.stderr)
-        if not rows:
-            raise typer.Exit(2)
+    if totals.repeats:
+        print(f"{totals.repeats:,} line(s) were given again, and count once.", file=sys.stderr)
+    if problems := totals.problems:
+        summary = f"The totals are INCOMPLETE: {len(problems):,} line(s) could not be read."
+        print(*problems[:_PROBLEMS_SHOWN], summary, sep="\n", file=sys.stderr)
+        raise typer.Exit(2)
 
 
 def _as_text(cell: str | int) -> str | int:

@@ -15,10 +15,11 @@ from yaml.composer import Composer
 from yaml.reader import ReaderError
 
 from router.config.base import ConfigError
-from router.config.settings import Settings
+from router.config.settings import MIN_SECRET_CHARS, Settings
 from router.prompt.chain import digest
 
 ENV_PREFIX = "WARMROUTE_"
+STAND_IN_SECRET = "?" * MIN_SECRET_CHARS
 
 _PASTED = {
     "\t": "a tab; indent with spaces",
@@ -109,14 +110,23 @@ def read_yaml(path: Path, read: Reader = read_bytes) -> dict[str, Any]:
     return data or {}
 
 
-def load_settings(file: Path | None, flags: Mapping[str, Any], env: Mapping[str, str]) -> Settings:
-    return load_layers(file, flags, env)[0]
+def load_settings(
+    file: Path | None, flags: Mapping[str, Any], env: Mapping[str, str], in_pipeline: bool = False
+) -> Settings:
+    return load_layers(file, flags, env, in_pipeline)[0]
 
 
 def load_layers(
-    file: Path | None, flags: Mapping[str, Any], env: Mapping[str, str], read: Reader = read_bytes
+    file: Path | None,
+    flags: Mapping[str, Any],
+    env: Mapping[str, str],
+    in_pipeline: bool,
+    read: Reader = read_bytes,
 ) -> tuple[Settings, Overridden]:
+    """A pipeline checks a file without the secrets that it will be served with."""
     data = read_yaml(file, read) if file else {}
+    if in_pipeline and not data.get("salt_secret"):
+        data["salt_secret"] = STAND_IN_SECRET
     sources: dict[_Path, str] = {(): str(file) if file else "settings"}
     overridden: Overridden = {}
 

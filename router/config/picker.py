@@ -1,11 +1,18 @@
 """The settings of the endpoint picker. docs/gateway.md explains each."""
 
+import re
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from router.config.base import Port, Section
+from router.config.base import Port, Section, as_list
+
+
+def _path_prefix(text: str) -> str:
+    if not re.fullmatch(r"(/[^/?#\s]+)+/?", text):
+        raise ValueError("write it as the start of a path, as in /team-a/my-model")
+    return text.removesuffix("/")
 
 
 class PickerSettings(Section):
@@ -15,6 +22,9 @@ class PickerSettings(Section):
     cert_file: Path | None = None  # a self-signed certificate is made if there is none
     key_file: Path | None = None
     client_ca_file: Path | None = None
+    path_prefixes: Annotated[
+        list[Annotated[str, AfterValidator(_path_prefix)]], BeforeValidator(as_list)
+    ] = []
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

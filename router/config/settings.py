@@ -28,6 +28,7 @@ from router.config.tenants import (
     TenantSettings,
     TenantTerms,
 )
+from router.config.tls import TlsSettings, UpstreamTlsSettings
 from router.config.transfers import HostAndPort, TransferSettings
 from router.routing.dispatch import QueueLimits
 from router.routing.outliers import EjectionRules
@@ -207,11 +208,14 @@ class Settings(Section):
         list[Annotated[str, AfterValidator(_replica_name)]], BeforeValidator(as_list)
     ] = []
     upstream_api_key: SecretStr | None = None
+    upstream_tls: UpstreamTlsSettings = UpstreamTlsSettings()
 
     host: str = "127.0.0.1"
     port: Port = 8000
+    tls: TlsSettings | None = None
     admin_host: str | None = None  # the same as host
     admin_port: Port = 9000
+    admin_token: SecretStr | None = None
     cors_origins: Annotated[
         list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(as_list)
     ] = []
@@ -275,8 +279,8 @@ class Settings(Section):
         if not isinstance(data, dict):
             return data
         kept = {key: value for key, value in data.items() if value is not None}
-        if "oidc" in data:
-            kept.setdefault("oidc", {})  # a section left blank must not leave the door open
+        for section in data.keys() & {"oidc", "tls"}:
+            kept.setdefault(section, {})  # a section left blank must not leave the door open
         return {"tenants": [], **kept} if "tenants" in data else kept
 
     @field_validator("redis")
@@ -286,7 +290,9 @@ class Settings(Section):
             raise ValueError(f"start the URL with one of {'://, '.join(REDIS_SCHEMES)}://")
         return url
 
-    @field_validator("upstream_api_key", "salt_secret", "previous_salt_secret", "redis_password")
+    @field_validator(
+        "upstream_api_key", "salt_secret", "previous_salt_secret", "redis_password", "admin_token"
+    )
     @classmethod
     def _one_line(cls, secret: SecretStr) -> SecretStr:
         # A secret made with `echo` ends in a newline that is no part of it.
@@ -314,6 +320,14 @@ class Settings(Section):
         if self.tenant_defaults and not (self.ingress or self.oidc):
             problems.append(
                 "tenant_defaults: it is for tenants named by `oidc` or `ingress`; add one"
+            )
+        urls = [*(replica.url for replica in self.replicas), *self.dns, *self.prefill_dns]
+        schemes = {url.partition(":")[0] for url in urls}
+        schemes |= {self.kubernetes.scheme} if self.kubernetes.sources else set()
+        if self.upstream_tls != UpstreamTlsSettings() and schemes == {"http"}:
+            problems.append(
+                "upstream_tls: no replica would use it; start their URLs with https://, or set "
+                "kubernetes.scheme"
             )
         if self.port == self.admin_port != 0:
             problems.append("admin_port: it must differ from port")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from router.api.errors import ApiError
 from router.decision import eligibility, naming
 from router.decision.admission import Admission
+from router.decision.background import Background
 from router.decision.buffers import BodyBuffer, BodyBuffers
 from router.decision.decision import Decision
 from router.decision.helper import Context
@@ -23,6 +24,7 @@ from router.prompt.fingerprint import Model
 from router.telemetry.reporter import Reporter
 from router.tenancy.directory import LONGEST_NAME, USER_HEADER, Caller
 from router.tenancy.reloading import Tenants
+from router.tenancy.tokens import UnknownSigner
 
 
 @dataclass
@@ -34,13 +36,14 @@ class Decider:
     offload: Offload
     admission: Admission
     reporter: Reporter
+    background: Background
     inquiries: Inquiries = field(default_factory=Inquiries)
     holding: Holding | None = None
     standby: Standby | None = None
 
     async def decide(self, request: Request) -> Decision:
         """Gives a decision, which the caller must settle, or raises with nothing left held."""
-        caller = self._identify(request)
+        caller = await self._identify(request)
         decision = Decision(request, caller, BodyBuffer(self.buffers, caller.tenant), self.limits)
         try:
             if has_body := request.has_body:
@@ -57,7 +60,10 @@ class Decider:
                 decision.job = await self.standby.job_for(decision)
                 began += request.record.queue_s or 0
             if caller.rate:
-                self.limits.reserve(caller.tenant, caller.rate, request, decision.parsed)
+                longest_context = max(self.fleet.catalog.context_lengths, default=0)
+                self.limits.reserve(caller, request, decision.parsed, longest_context)
+            if decision.parsed.in_background and caller.is_metered:
+                decision.follow_on = self.background.follow
             if self.holding and (turn := self.holding.follow(decision)) and turn.is_held:
                 began += await self.holding.wait(decision, turn)
             is_placed = self.admission.place_now(decision)
@@ -81,9 +87,9 @@ class Decider:
         await self.standby.until_served(decision, error)
         await self.admission.wait_for_place(decision)
 
-    def list_models(self, request: Request) -> list[bytes] | None:
+    async def list_models(self, request: Request) -> list[bytes] | None:
         """The cards that the caller may see, in JSON; None if only a replica can say."""
-        caller = self._identify(request)
+        caller = await self._identify(request)
         if UNLISTED_MODEL in self.fleet.models:
             return None
         at_zero = () if self.standby is None else self.standby.models
@@ -91,12 +97,18 @@ class Decider:
             raise eligibility.unknown_model(self.fleet, caller, "")
         return naming.model_cards(self.fleet, caller, at_zero)
 
-    def _identify(self, request: Request) -> Caller:
-        caller = self.tenants.identify(request.headers, request.client_address)
+    async def _identify(self, request: Request) -> Caller:
+        try:
+            caller = self.tenants.identify(request.headers, request.client_address)
+        except UnknownSigner:
+            await self.tenants.signing_keys.fetched_again()
+            caller = self.tenants.identify(request.headers, request.client_address)
         if caller is None:
             message = "No valid credential. Send a key as `Authorization: Bearer` or `x-api-key`."
             raise ApiError(401, "invalid_api_key", message)
         request.record.tenant = caller.tenant
+        if request.on_identified:
+            request.on_identified()
         if request.route.is_passed and not caller.may("pass_routes"):
             message = f"{request.route.path} is closed to this tenant."
             raise ApiError(403, "route_not_allowed", message)
@@ -179,5 +191,4 @@ class Decider:
 
 
 def _no_body(request: Request) -> ParsedBody:
-    request.record.is_free = True
     return ParsedBody("", Prompt(), response_id=request.response_id)

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 
-from router.api.usage import Usage
+from router.api.usage import Usage, read_audio_seconds, read_usage
+from router.decision.billing import bill_for
 from router.decision.buffers import BodyBuffer
 from router.decision.limits import TenantLimits
 from router.decision.parsing import ParsedBody
@@ -12,6 +13,7 @@ from router.fleet.server import Server
 from router.routing.hold import Hold, Turn
 from router.routing.placement import Lease
 from router.routing.queue import Job
+from router.telemetry.record import CLIENT_GONE
 from router.tenancy import response_ids
 from router.tenancy.directory import Caller
 
@@ -20,8 +22,9 @@ class Decision:
     """A front end sends `body_parts()` to `server`, tells the decision what it observes, and calls
     `settle` on every ending. Nothing else releases a lease, a body or a place in a limit."""
 
-    __slots__ = ("_limits", "body", "caller", "failures", "followed", "job", "lease", "leases",
-                 "may_transfer", "on_accepted", "on_unknown_name", "parsed", "request", "server", "tried")  # fmt: skip
+    __slots__ = ("_is_settled", "_limits", "body", "caller", "failures", "follow_on", "followed", "job",
+                 "lease", "leases", "may_transfer", "on_accepted", "on_unknown_name", "parsed", "request",
+                 "response_id", "server", "tried")  # fmt: skip
 
     # Set by the phases, in this order.
     parsed: ParsedBody
@@ -32,8 +35,8 @@ class Decision:
     def __init__(
         self, request: Request, caller: Caller, body: BodyBuffer, limits: TenantLimits
     ) -> None:
-        limits.enter(caller)
-        self._limits: TenantLimits | None = limits
+        limits.enter(caller, request.route)
+        self._limits, self._is_settled = limits, False
         self.request, self.caller, self.body = request, caller, body
         self.leases: list[Lease] = []
         self.followed: tuple[Hold, Turn] | None = None  # if it may be a turn of a conversation
@@ -43,6 +46,9 @@ class Decision:
         self.on_unknown_name: Callable[[bool], None] | None = None
         self.may_transfer = True  # until a transfer of its KV has failed
         self.on_accepted: Callable[[], None] | None = None  # to blame that on its source
+        # Takes over a request that runs on in the background, and closes its account when it ends.
+        self.follow_on: Callable[[Decision], None] | None = None
+        self.response_id = ""  # of the current attempt's response
 
     def take(self, lease: Lease, server: Server) -> None:
         """Makes this the place for the next attempt."""
@@ -60,12 +66,14 @@ class Decision:
     def body_parts(self, transfer_params: bytes = b"") -> list[bytes]:
         """A new response gets an id that names its replica, so the body differs by attempt."""
         chunks, parsed = self.body.for_sending(), self.parsed
+        self.response_id = parsed.given_id
         if not (parsed.needs_id or parsed.legs):
             return chunks
         members = [parsed.legs.answer] if parsed.legs else []
         if parsed.needs_id:
             caller = self.caller
             minted = response_ids.mint(caller.secret, self.lease.replica.name, caller.owner)
+            self.response_id = minted
             members.append(b'"request_id":"%b"' % minted.encode())
         if transfer_params:
             members.append(b'"kv_transfer_params":' + transfer_params)
@@ -91,6 +99,12 @@ class Decision:
         record.first_token_s = time.monotonic() - record.started_at
         self.lease.prefilled()
 
+    def saw_reply(self, whole: bytes) -> None:
+        """For a reply that is no stream."""
+        self.saw_usage(read_usage(whole))
+        if self.request.route.takes_form:
+            self.request.record.audio_s = read_audio_seconds(whole)
+
     def saw_usage(self, usage: Usage | None) -> None:
         if usage:
             record = self.request.record
@@ -100,12 +114,17 @@ class Decision:
 
     def settle(self, *, was_sent: bool = True) -> None:
         """Releases all that the request holds. Calling it again does nothing."""
-        if (limits := self._limits) is None:
+        if self._is_settled:
             return
-        self._limits = None
-        limits.leave(self.caller, self.request)
-        self.body.release()
+        self._is_settled = True
         record, now = self.request.record, time.monotonic()
+        may_run_on = self.response_id and record.status in (200, 502, CLIENT_GONE)
+        if self.follow_on and may_run_on and record.reported_tokens is None:
+            record.is_running = True
+            self.follow_on(self)
+        else:
+            self.close_account()
+        self.body.release()
         try:
             for lease in self.leases:
                 lease.close(
@@ -118,3 +137,12 @@ class Decision:
             if self.followed:
                 hold, turn = self.followed
                 hold.ended(turn, now, record.cached)
+
+    def close_account(self) -> None:
+        """Bills the request, and gives up its place in its tenant's limits."""
+        request = self.request
+        request.record.is_running = False
+        if self.leases and self.body.is_sent:
+            sizes = self.server.models.context_tokens, self.lease.replica.block_tokens
+            request.record.bill = bill_for(request, self.parsed, *sizes)
+        self._limits.leave(self.caller, request)

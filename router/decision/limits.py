@@ -3,6 +3,7 @@
 A request reserves its prompt and its longest answer when it is admitted, and settles for what it
 used. No request waits to hear from other routers. Instead a router spends only its share of what
 is left until they have answered its news, so a burst that reaches all at once cannot multiply a limit.
+While Redis is away no answer comes, so each keeps to its share.
 """
 
 import math
@@ -10,12 +11,17 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from router.api.errors import ApiError
-from router.api.routes import Api
+from router.api.routes import Api, Route
+from router.decision.billing import longest_output, prompt_tokens
 from router.decision.parsing import ParsedBody
 from router.decision.request import Request
 from router.tenancy.directory import Caller
 from router.tenancy.ledger import WINDOW_S, Ledger, Rate, Window
 
+# Counting tokens or fetching a response uses no engine, and has limits apart, this much higher.
+APART_TIMES = 10
+
+_APART = "\0"  # ends the name of such an account
 _SHARE_SLACK = 1.05
 _SHARE_WAIT_S = 0.05  # routers hear from each other well within this
 
@@ -42,24 +48,32 @@ class TenantLimits:
         self.in_flight = 0
         self._in_flight: dict[str, int] = {}
 
-    def enter(self, caller: Caller) -> None:
+    def enter(self, caller: Caller, route: Route) -> None:
         """Before the body is read."""
-        count = self._in_flight.get(caller.tenant, 0)
-        if caller.max_in_flight and count >= caller.max_in_flight:
-            message = f"This tenant already has its {caller.max_in_flight} requests in flight."
+        account, times = _account(caller, route)
+        count = self._in_flight.get(account, 0)
+        if caller.max_in_flight and count >= (most := caller.max_in_flight * times):
+            message = f"This tenant already has its {most} {_kind(account)} in flight."
             raise ApiError(429, "tenant_limit", message)
-        self._in_flight[caller.tenant] = count + 1
+        self._in_flight[account] = count + 1
         self.in_flight += 1
 
-    def reserve(self, tenant: str, rate: Rate, request: Request, parsed: ParsedBody) -> None:
-        ledger, (most_requests, most_tokens) = self.ledger, rate
-        second = int(ledger.now())
-        window, tokens = ledger.window(tenant, second), parsed.prompt.tokens
-        if tokens:
-            # A guess at the answer's length holds others back, but never refuses its own request.
-            room = max(0, min(most_tokens // 10, most_tokens - window.tokens - tokens))
-            longest = parsed.max_output_tokens * parsed.choices
-            tokens += longest if longest > 0 else min(room, int(window.typical_output))
+    def reserve(
+        self, caller: Caller, request: Request, parsed: ParsedBody, context_tokens: int
+    ) -> None:
+        ledger, route, second = self.ledger, request.route, int(self.ledger.now())
+        account, rate = _account(caller, route)[0], _rate(caller, route)
+        most_requests, most_tokens = rate
+        window, tokens = ledger.window(account, second), 0
+        if route.may_run_model:
+            # Even what we cannot count takes a token, so it waits while the limit is used up.
+            tokens = max(1, prompt_tokens(parsed, context_tokens)) + longest_output(parsed)
+            if route.answer_limits and not parsed.max_output_tokens:
+                # A guess at the answers holds others back, but never refuses its own request.
+                usual = int(window.typical_output) * parsed.choices * parsed.prompt.inputs
+                tokens += max(
+                    0, min(usual, most_tokens // 10, most_tokens - window.tokens - tokens)
+                )
         requests_left = most_requests - window.requests - 1
         tokens_left = most_tokens - window.tokens - tokens
         if (most_requests and requests_left < 0) or (most_tokens and tokens and tokens_left < 0):
@@ -69,18 +83,20 @@ class TenantLimits:
             or self._is_over_share(window.unheard_tokens, tokens, tokens_left, most_tokens)
         ):
             ledger.on_news()
-            message = "This burst is more than one router's share of the tenant's limit. Try again."
-            raise self._refusal(window, rate, message, _SHARE_WAIT_S)
+            raise self._over_share(window, rate, tokens)
         ledger.book(window, rate, second, 1, tokens)
         request.reserved = second, tokens
-        request.record.limit_headers = _headers(request.route.api, rate, requests_left, tokens_left)
+        if route.may_run_model:
+            request.record.limit_headers = _headers(route.api, rate, requests_left, tokens_left)
 
     def leave(self, caller: Caller, request: Request) -> None:
-        if count := self._in_flight.pop(caller.tenant) - 1:
-            self._in_flight[caller.tenant] = count
+        """Once the request has its bill."""
+        account = _account(caller, request.route)[0]
+        if count := self._in_flight.pop(account) - 1:
+            self._in_flight[account] = count
         self.in_flight -= 1
-        if request.reserved and caller.rate:
-            self._settle(caller.tenant, caller.rate, request, *request.reserved)
+        if request.reserved:
+            self._settle(account, _rate(caller, request.route), request, *request.reserved)
 
     def use_of(self, caller: Caller) -> TenantUse:
         """Its requests in this router, and what counts toward its limits for the minute."""
@@ -92,9 +108,7 @@ class TenantLimits:
         ledger, record = self.ledger, request.record
         second = int(ledger.now())
         window = ledger.window(tenant, second)
-        prompt, output, is_estimate = record.used()
-        if is_estimate and record.status == 200 and not output:
-            return  # it was served and did not say what it used, as in the background
+        prompt, _, output, _ = record.bill
         if output:
             window.typical_output += (output - window.typical_output) / 8
         change = prompt + output - reserved
@@ -107,6 +121,16 @@ class TenantLimits:
             return False
         own = unheard + asked
         return own * self.ledger.routers > left + own + (_SHARE_SLACK - 1) * limit
+
+    def _over_share(self, window: Window, rate: Rate, tokens: int) -> ApiError:
+        if not self.ledger.is_cut_off:
+            message = "This burst is more than one router's share of the tenant's limit. Try again."
+            return self._refusal(window, rate, message, _SHARE_WAIT_S)
+        message = (
+            "This router's share of the tenant's limit is used up, and it cannot ask for more."
+        )
+        wait_s = window.frees_at(1, tokens if rate.tokens else 0) - self.ledger.now()
+        return self._refusal(window, rate, message, min(WINDOW_S, max(_SHARE_WAIT_S, wait_s)))
 
     def _over_limit(self, window: Window, rate: Rate, tokens: int) -> ApiError:
         if 0 < rate.tokens < tokens:
@@ -121,7 +145,7 @@ class TenantLimits:
         tokens_over = rate.tokens and tokens and window.tokens + tokens - rate.tokens
         wait_s = window.frees_at(requests_over, tokens_over) - self.ledger.now()
         if requests_over > 0:
-            message = f"This tenant has used its {rate.requests:,} requests a minute."
+            message = f"This tenant has used its {rate.requests:,} {_kind(window.tenant)} a minute."
         else:
             message = (
                 f"This tenant has used {window.tokens:,} of its {rate.tokens:,} tokens a minute, "
@@ -147,6 +171,20 @@ class TenantLimits:
                 headers |= {pattern.format(kind=kind, what=w): str(v) for w, v in values.items()}
         error.headers = headers
         return error
+
+
+def _account(caller: Caller, route: Route) -> tuple[str, int]:
+    """The name that a request is counted under, and how many times the tenant's limits that has."""
+    return (caller.tenant, 1) if route.may_run_model else (caller.tenant + _APART, APART_TIMES)
+
+
+def _rate(caller: Caller, route: Route) -> Rate:
+    assert caller.rate
+    return caller.rate if route.may_run_model else Rate(caller.rate.requests * APART_TIMES, 0)
+
+
+def _kind(account: str) -> str:
+    return "requests that run no model" if account.endswith(_APART) else "requests"
 
 
 def _headers(

@@ -3,11 +3,11 @@
 from collections import deque
 
 from router.api import events
+from router.api.output import output_tokens
 from router.api.usage import (
     USAGE_BYTES,
     USAGE_MARK,
     Usage,
-    read_audio_seconds,
     read_usage,
     usage_start,
     without_usage_events,
@@ -16,39 +16,32 @@ from router.decision.decision import Decision
 
 _LONGEST_USAGE_EVENT = 16 << 10
 _LONGEST_KEPT = 64 << 10  # of one event or JSON reply; its middle is dropped beyond this
-_OPENING_EVENTS = {"/v1/chat/completions": 1, "/v1/messages": 2, "/v1/responses": 4}
+_UNCOUNTED_READS, _UNCOUNTED_BYTES = 16, 2048  # counting several at a time costs less
 
 
 class Metering:
     """A front end passes each chunk of a 2xx reply through `feed`, sends on what `flush` gives
     after the last, and calls `end` on every ending, before it settles the decision.
 
-    Whole events that lack `withheld` may bypass `feed`, if they are added to `recent` and `events`.
+    Whole events that lack `withheld` may bypass `feed`, if they are given to `note`.
     """
 
-    __slots__ = (
-        "_decision",
-        "_first",
-        "_is_stream",
-        "_rest",
-        "_unsent",
-        "events",
-        "recent",
-        "withheld",
-    )
+    __slots__ = ("_decision", "_first", "_is_stream", "_output", "_recent", "_rest", "_uncounted",
+                 "_unsent", "_usage_header", "withheld")  # fmt: skip
 
-    def __init__(self, decision: Decision, is_stream: bool) -> None:
-        self._decision, self._is_stream = decision, is_stream
+    def __init__(self, decision: Decision, is_stream: bool, usage_header: bytes = b"") -> None:
+        self._decision, self._is_stream, self._usage_header = decision, is_stream, usage_header
         self.withheld = USAGE_MARK if is_stream and decision.parsed.hides_usage else b""
-        self.recent: deque[bytes] = deque(maxlen=3)  # of whole events; enough to hold the usage
-        self.events = 0
+        self._recent: deque[bytes] = deque(maxlen=3)  # of whole events; enough to hold the usage
+        self._uncounted: list[bytes] = []
+        self._output = 0  # the tokens in the events before those
         self._first = b""  # of the events; the Messages API gives the prompt's length there
         self._rest = b""  # the start of an event, or a JSON reply so far
         self._unsent = b""  # the same, while it is held back in case it is the usage
 
     @property
     def ending(self) -> bytes:
-        return b"".join(self.recent) + self._rest
+        return b"".join(self._recent) + self._rest
 
     def feed(self, chunk: bytes) -> bytes:
         """Gives what the client is to get now."""
@@ -58,9 +51,14 @@ class Metering:
         self._rest = _shortened(rest) if len(rest) > _LONGEST_KEPT else rest
         if whole:
             self._first = self._first or whole
-            self.recent.append(whole)
-            self.events += whole.count(b"\ndata:") + whole.startswith(b"data:")
+            self.note(whole)
         return self._without_usage(chunk) if self.withheld else chunk
+
+    def note(self, whole_events: bytes) -> None:
+        self._recent.append(whole_events)
+        self._uncounted.append(whole_events)
+        if len(self._uncounted) >= _UNCOUNTED_READS or len(whole_events) > _UNCOUNTED_BYTES:
+            self._count()
 
     def flush(self) -> bytes:
         unsent, self._unsent = self._unsent, b""
@@ -69,24 +67,26 @@ class Metering:
     def end(self, status: int | None) -> None:
         """`status` is the reply's if its body has ended, and None after a hang-up or a cut."""
         decision, ending = self._decision, self.ending
-        record, usage = decision.request.record, read_usage(ending)
+        record = decision.request.record
         if not self._is_stream:
             record.status = status or record.status
-            if decision.request.route.takes_form:
-                record.audio_s = read_audio_seconds(ending)
-            decision.saw_usage(usage)
+            if status:
+                decision.saw_reply(self._usage_header or ending)
             return
         # The SDKs hang up as soon as they have read the last event.
         is_whole = bool(status) or events.has_last_event(ending)
         failure = events.closing_error(ending)
         record.status = failure or status or (200 if is_whole else record.status)
-        if usage is None and not is_whole:
+        # Half of a usage event may have half of a number.
+        usage = read_usage(ending if status else b"".join(self._recent))
+        if usage is None and self._first.startswith(b"event: message_start"):
             usage = read_usage(self._first)
-        if usage is None:
-            record.output = self._estimate(ending, is_whole)
-        elif failure or not is_whole:
             record.is_estimate = True
-            usage = Usage(usage.prompt, usage.cached, usage.output or self._estimate(ending, False))
+        if usage is None:
+            record.output = self._count()
+        elif record.is_estimate or failure or not is_whole:
+            record.is_estimate = True
+            usage = Usage(usage.prompt, usage.cached, usage.output or self._count())
         decision.saw_usage(usage)
 
     def _without_usage(self, chunk: bytes) -> bytes:
@@ -102,13 +102,13 @@ class Metering:
                 return data + self.flush()
         return data
 
-    def _estimate(self, ending: bytes, is_whole: bool) -> int:
-        """The output tokens so far. An engine may put several in one event."""
-        request = self._decision.request
-        with_text = self.events - _OPENING_EVENTS.get(request.route.path, 0) - is_whole
-        if with_text <= 0 or not self._decision.caller.is_metered:
-            return max(0, with_text)
-        return round(with_text * events.words_in_each(ending))
+    def _count(self) -> int:
+        """Gives the output tokens so far."""
+        decision = self._decision
+        one_each = decision.parsed.echoes or not decision.caller.is_metered
+        self._output += output_tokens(decision.request.route, b"".join(self._uncounted), one_each)
+        self._uncounted.clear()
+        return self._output
 
 
 def _shortened(data: bytes) -> bytes:

@@ -16,9 +16,10 @@ from router.decision.legs import Legs, open_for_legs
 from router.fleet.fleet import UNLISTED_MODEL
 from router.fleet.salt_versions import Gap, gap_for_request
 from router.prompt.body import BadBody, Body
-from router.prompt.chain import TOKEN_BYTES, Prompt, digest
-from router.prompt.fingerprint import Fallback, Fingerprinter, Model
+from router.prompt.chain import Prompt, digest
+from router.prompt.fingerprint import Fallback, Fingerprinter, Model, by_size
 from router.prompt.inputs import OutOfTime, Tick, unlimited
+from router.prompt.loose import read_loosely
 from router.tenancy.directory import LONGEST_NAME, Caller
 from router.tenancy.sealing import seal, user_in
 
@@ -44,7 +45,11 @@ class ParsedBody(msgspec.Struct):
     stream: bool = False
     asked_model: str = ""  # the name in the body, which may be any text
     max_output_tokens: int = 0
-    choices: int = 1  # answers asked for; read only if the caller has limits
+    choices: int = 1  # answers to each prompt
+    echoes: bool = False  # its answer repeats the prompt
+    in_background: bool = False  # the replica goes on with it whatever the client does
+    given_id: str = ""  # the id that the client chose for its response
+    passed_tokens: int = 0  # for a route that may or may not run the model
     alias: str = ""  # as the config names it
     salt: bytes = b""  # set if the router made it, and so must keep it secret
     salt_gap: Gap | None = None  # set if older vLLM versions would drop that salt
@@ -105,15 +110,18 @@ def _parse(
     parsed = ParsedBody(model.name, Prompt(), stream=stream is not False and is_true(stream))
     if caller.is_metered:
         parsed.user = user_in(body)[:LONGEST_NAME]
-        if caller.rate and type(choices := body.get("n")) is int:
-            parsed.choices = max(1, choices)
+        if route.is_passed:
+            parsed.passed_tokens = _passed_tokens(body, model, fingerprint, tick, last_chance)
         if parsed.stream and route.usage_on_request:
             parsed.hides_usage = ask_for_usage(body)
     parsed.asked_model = body.get("model", "")
-    limit = (
-        body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
-    )
-    parsed.max_output_tokens = limit if type(limit) is int else 0
+    for field in route.answer_limits:
+        if limit := body.get(field):
+            parsed.max_output_tokens = _as_count(limit)
+            break
+    if route.takes_n:
+        parsed.choices = max(1, _as_count(body.get("n", 1)))
+        parsed.echoes = is_true(body.get("echo"))
     if (cache_key := body.get("prompt_cache_key")) and isinstance(cache_key, str):
         parsed.cache_key = digest(cache_key)
     if space:
@@ -129,12 +137,16 @@ def _parse(
         if space:
             body.drop("request_id")
         parsed.needs_id = "request_id" not in body
+        if is_true(body.get("background")):
+            parsed.in_background, parsed.given_id = True, str(body.get("request_id", ""))
     if isinstance(body, Form):
-        parsed.prompt.tokens = 1 + len(body.raw) // _AUDIO_BYTES_PER_TOKEN
+        parsed.prompt.tokens = parsed.prompt.guessed = 1 + len(body.raw) // _AUDIO_BYTES_PER_TOKEN
         parsed.content_type = body.content_type
     elif route.read:
         try:
-            parsed.prompt, parsed.fallback = fingerprint(route.read, body, model, salt, tick)
+            parsed.prompt, parsed.fallback = _read_prompt(
+                body, route, model, salt, fingerprint, tick
+            )
         except OutOfTime:
             if not last_chance:
                 raise
@@ -161,12 +173,41 @@ def _is_opaque(raw: bytes, caller: Caller) -> bool:
     return False
 
 
+def _as_count(value: object) -> int:
+    """As vLLM reads a whole number, which may be written "64" or 64.0. 0 if it would refuse it."""
+    try:
+        return min(max(0, int(float(value))), 1 << 31)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return 0
+
+
+def _read_prompt(
+    body: Body, route: Route, model: Model, salt: str, fingerprint: Fingerprinter, tick: Tick
+) -> tuple[Prompt, Fallback | None]:
+    assert route.read
+    if route.is_matched:
+        return fingerprint(route.read, body, model, salt, tick)
+    return fingerprint.count(route.read, body, model, tick), None
+
+
+def _passed_tokens(
+    body: Body, model: Model, fingerprint: Fingerprinter, tick: Tick, last_chance: bool
+) -> int:
+    try:
+        return fingerprint.count(read_loosely, body, model, tick).counted
+    except OutOfTime:
+        if not last_chance:
+            raise
+        return 0
+
+
 def _by_bytes(
     body: Body, route: Route, model: Model, salt: str, fingerprint: Fingerprinter
 ) -> tuple[Prompt, Fallback]:
-    if route.read is None or len(body.raw) > 8 << 20:
-        return Prompt(tokens=len(body.raw) // TOKEN_BYTES), "too_slow"
-    return fingerprint(route.read, body, Model(model.name, model.base), salt)[0], "too_slow"
+    if len(body.raw) > 8 << 20:
+        return by_size(body), "too_slow"
+    untokenized = Model(model.name, model.base)
+    return _read_prompt(body, route, untokenized, salt, fingerprint, unlimited)[0], "too_slow"
 
 
 def _follow_alias(

@@ -22,6 +22,7 @@ class Request(msgspec.Struct):
     response_id: str = ""  # the one in the path
     # Opens the client's stream if need be, and sends it a comment. None if the front end cannot.
     keep_alive: Callable[[], Awaitable[None]] | None = None
+    on_identified: Callable[[], None] | None = None
     subset: Subset | None = None
     reserved: tuple[int, int] | None = None  # the second, and the tokens of its tenant's limit
 

@@ -247,6 +247,9 @@ class Monitor:
             return bytes(page)
         except TimeoutError:
             raise ProbeFailed(f"{path} did not answer in time", is_conclusive=False) from None
+        except aiohttp.ClientConnectorCertificateError as error:
+            cause = getattr(error.certificate_error, "verify_message", "").rstrip(".")
+            raise ProbeFailed(f"its certificate is refused ({cause}); see upstream_tls") from None
         except aiohttp.ClientConnectorError as error:
             cause = f"cannot connect: {error.os_error.strerror or error}"
             raise ProbeFailed(cause, is_conclusive=not shortage_in(error.os_error)) from None

@@ -31,9 +31,6 @@ SILENT_FOR_S = 3.0
 _RECONNECT_S, _LOADING_S = 0.5, 10.0
 _GAP_S, _BURST = 0.01, 50  # between entries on average, and how many may come without it
 _BATCH_ENTRIES, _READ_ENTRIES = 500, 8
-# Redis is taken to be away once it has been silent for this many short sleeps. They are counted,
-# and not timed, since it is in a burst that the loop is slow and the other routers matter most.
-_PATIENT_TURNS, _TURN_S = 50, 0.01
 
 _Change = Annotated[int, msgspec.Meta(gt=-(1 << 48), lt=1 << 48)]
 
@@ -67,6 +64,7 @@ class LimitSharing:
         self._position: EntryId = (0, 0)
         self._redis_ahead_s = 0.0  # its clock, less ours
         self._peers: dict[str, _Peer] = {}
+        self._counted: list[str] = []  # the peers for which a share is left
         self._unanswered: deque[tuple[EntryId, list[Entry]]] = deque()
         self._is_asking = False
         self._renew_at = 0.0
@@ -84,10 +82,10 @@ class LimitSharing:
             except* FAILURES as errors:
                 if self.is_up is not False:
                     cause = type(errors.exceptions[0]).__name__
-                    log.warning("Redis is away (%s); this router holds limits alone", cause)
-                self.is_up = False
-                self._peers.clear()
-                self._count_routers()
+                    log.warning(
+                        "Redis is away (%s); this router keeps to its share of limits", cause
+                    )
+                self.is_up, self._ledger.is_cut_off = False, True
             await asyncio.sleep(_RECONNECT_S)
 
     async def flush(self) -> None:
@@ -120,7 +118,10 @@ class LimitSharing:
             await self._heard_back.wait()  # after the whole of the last minute
         if self.is_up is False:
             log.warning("Redis is back; limits are shared again")
-        self.is_up, paid_until = True, 0.0
+            # The others may take a moment longer to find it again.
+            now = self._ledger.now()
+            self._peers |= {name: _Peer(now, (0, 0)) for name in self._counted}
+        self.is_up, self._ledger.is_cut_off, paid_until = True, False, 0.0
         self._ask()
         while True:
             self._count_routers()
@@ -131,11 +132,7 @@ class LimitSharing:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_S):
                     await self._has_news.wait()
-            watch = asyncio.create_task(self._go_alone_if_slow())
-            try:
-                await self._exchange(redis)
-            finally:
-                watch.cancel()
+            await self._exchange(redis)
 
     async def _exchange(self, redis: Redis) -> None:
         """An entry that fails is not sent again, since it may have arrived."""
@@ -149,12 +146,6 @@ class LimitSharing:
         async with asyncio.timeout(TIMEOUT_S):
             await self._heard_back.wait()
         self._has_left = is_last
-
-    async def _go_alone_if_slow(self) -> None:
-        turns = 0
-        while (turns := turns + 1) <= _PATIENT_TURNS:
-            await asyncio.sleep(_TURN_S)
-        self._ledger.routers = 1
 
     async def _send(self, redis: Redis, entries: list[Entry]) -> EntryId:
         self._heard_back.clear()
@@ -200,7 +191,7 @@ class LimitSharing:
         """Also tells the ledger what all of them have answered."""
         ledger, since = self._ledger, self._ledger.now() - SILENT_FOR_S
         self._peers = {name: peer for name, peer in self._peers.items() if peer.wrote_at > since}
-        ledger.routers = 1 + len(self._peers)
+        self._counted, ledger.routers = list(self._peers), 1 + len(self._peers)
         answered = min((peer.read_through for peer in self._peers.values()), default=None)
         while self._unanswered and (answered is None or self._unanswered[0][0] <= answered):
             ledger.note_heard(self._unanswered.popleft()[1])

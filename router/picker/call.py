@@ -1,6 +1,6 @@
 """One ext_proc call, which carries one HTTP request and its reply in both directions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -55,6 +55,10 @@ class Call:
         self._expect(message, phase.replace("body", "trailers"))
         self.has_body_to_come, self._trailers = False, kind
         return b""
+
+    async def request_body(self) -> AsyncIterator[bytes]:
+        while self.has_body_to_come:
+            yield await self.read_chunk("request_body")
 
     async def write(self, message: Message) -> None:
         try:

@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from router.config.base import ConfigError
 from router.config.picker import PickerSettings
+from router.tls import load_identity, trusting
 
 log = logging.getLogger(__name__)
 
@@ -52,18 +53,10 @@ class Certificates:
     def _check(self) -> None:
         """gRPC would only say that it cannot bind the port."""
         settings, context = self._settings, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            if settings.cert_file:
-                context.load_cert_chain(settings.cert_file, settings.key_file, password=b"")
-        except OSError:
-            raise ConfigError(
-                "picker.cert_file: it and key_file must be a PEM certificate and its unencrypted key"
-            ) from None
-        try:
-            if settings.client_ca_file:
-                context.load_verify_locations(settings.client_ca_file)
-        except OSError:
-            raise ConfigError("picker.client_ca_file: it must hold PEM certificates") from None
+        if settings.cert_file:
+            load_identity(context, "picker", settings.cert_file, settings.key_file)
+        if settings.client_ca_file:
+            trusting("picker.client_ca_file", settings.client_ca_file)
 
 
 def _read(path: Path | None) -> bytes:

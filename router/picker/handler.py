@@ -15,7 +15,6 @@ import json
 import logging
 import time
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -26,6 +25,7 @@ from router.api.headers import REQUEST_ID, request_id
 from router.api.routes import MODELS, Api, Route, find_route
 from router.api.surface import Headers, Surface
 from router.config.settings import Settings
+from router.decision.buffers import BodyBuffer
 from router.decision.decider import Decider
 from router.decision.decision import Decision
 from router.decision.request import Request
@@ -37,7 +37,7 @@ from router.picker.destinations import BALANCER, DESTINATION, Destinations, subs
 from router.picker.headers import upstream_changes
 from router.picker.messages import Message
 from router.picker.relay import Relay, pass_on
-from router.picker.upload import read_body
+from router.proxy.upload import fill
 from router.telemetry.record import Record
 from router.telemetry.recorder import TraceRecorder
 
@@ -66,6 +66,7 @@ class Picker:
         key, fleet = settings.upstream_api_key, decider.fleet
         self._router_key = key.get_secret_value() if key else ""
         self._upload_timeout_s = settings.timeouts.upload_s
+        self._path_prefixes = sorted(settings.picker.path_prefixes, key=len, reverse=True)
         self._destinations = Destinations(
             fleet, decider.admission.dispatcher, settings.retries.attempts
         )
@@ -94,6 +95,9 @@ class Picker:
         """Gives the messages that end the reply."""
         headers = CIMultiDict(messages.headers_in(opening.request_headers))
         method, path = headers.get(":method", ""), headers.get(":path", "").partition("?")[0]
+        # The gateway takes its own prefix off only after it has asked.
+        prefix = next((p for p in self._path_prefixes if path.startswith(f"{p}/")), "")
+        path = path.removeprefix(prefix)
         route, response_id = find_route(path)
         surface = self._surface
         if route is None or method != route.method:
@@ -152,21 +156,27 @@ class Picker:
         ):
             raise ApiError(405, "wrong_method", f"{route.path} takes {route.method}.", route.method)
         encoding = headers.get("Content-Encoding", "")
-        upload = partial(read_body, call, encoding, self._upload_timeout_s)
+
+        async def upload(buffer: BodyBuffer) -> None:
+            await fill(buffer, call.request_body(), encoding, self._upload_timeout_s)
+
         return Request(route, headers, upload, record, call.gateway_address, response_id)
 
     async def _serve(
         self, call: Call, request: Request, own: Headers, traceparent: str
     ) -> Iterable[Message]:
         record, sends_body = request.record, call.has_body_to_come
-        if request.route is MODELS and (cards := self._decider.list_models(request)) is not None:
+        if (
+            request.route is MODELS
+            and (cards := await self._decider.list_models(request)) is not None
+        ):
             record.status = 200
             listing = b'{"object":"list","data":[%b]}' % b",".join(cards)
             return [messages.answer(200, (_JSON, *own), listing)]
         decision = await self._decider.decide(request)
         try:
             if call.has_body_to_come:
-                await read_body(call, "", self._upload_timeout_s, None)
+                await fill(None, call.request_body(), "", self._upload_timeout_s)
             await self._hand_over(call, decision, traceparent, sends_body)
             return await self._relay.run(call, decision, own)
         finally:

@@ -9,6 +9,7 @@ from router.api import events
 from router.api.errors import ApiError
 from router.api.redaction import check_for_secrets, withhold_echo
 from router.api.surface import Headers
+from router.api.usage import USAGE_HEADER
 from router.decision.decision import Decision
 from router.decision.metering import Metering
 from router.decision.retries import Retries
@@ -57,8 +58,7 @@ class Relay:
         else:
             if is_ours:
                 self._retries.accepted(decision)
-            is_stream = headers.get("content-type", "").startswith("text/event-stream")
-            last = await self._answer(call, decision, status, is_stream)
+            last = await self._answer(call, decision, status, headers)
         return call.body_messages(_BODY, last, is_last=True) if has_body else [head]
 
     def _follow(self, decision: Decision, served: str) -> bool:
@@ -70,14 +70,17 @@ class Relay:
             log.warning("the gateway used %r, which is not one of this router's replicas", served)
         return is_ours
 
-    async def _answer(self, call: Call, decision: Decision, status: int, is_stream: bool) -> bytes:
+    async def _answer(
+        self, call: Call, decision: Decision, status: int, headers: dict[str, str]
+    ) -> bytes:
         """Passes on all but the last chunk, which it gives."""
         api, salt, record = (
             decision.request.route.api,
             decision.parsed.salt,
             decision.request.record,
         )
-        metering = Metering(decision, is_stream)
+        is_stream = headers.get("content-type", "").startswith("text/event-stream")
+        metering = Metering(decision, is_stream, headers.get(USAGE_HEADER, "").encode())
         awaits_token, last, ended_with, cut = is_stream, b"", None, None
         try:
             while call.has_body_to_come:

@@ -11,6 +11,10 @@ _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode = msgspec.json.Decoder().decode
 _join = msgspec.json.Encoder().encode
 
+_NOT_TEXT = (
+    "The request body is not valid JSON: it is not Unicode text. If it is compressed, "
+    "its Content-Encoding must be one of gzip, deflate, br and zstd."
+)
 _TOO_DEEP = "The request body is nested too deeply."
 
 
@@ -94,6 +98,6 @@ def _parse_leniently(raw: bytes) -> Any:
     except json.JSONDecodeError as error:
         raise BadBody(f"The request body is not valid JSON: {error}.") from None
     except UnicodeDecodeError:
-        raise BadBody("The request body is not valid JSON: it is not Unicode text.") from None
+        raise BadBody(_NOT_TEXT) from None
     except ValueError:
         raise BadBody("The request body holds an integer with too many digits.") from None

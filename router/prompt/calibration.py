@@ -37,6 +37,7 @@ _PRIORS = {
     "unsized video": (1, 1),
 }
 _INDEX = {name: index for index, name in enumerate(_PRIORS)}
+_IS_MEDIA = numpy.arange(len(_PRIORS)) >= _INDEX["image"]
 _WEIGHTS = numpy.array([weight for weight, _ in _PRIORS.values()], dtype=float)
 _COVARIANCE = numpy.diag([float(spread) ** 2 for _, spread in _PRIORS.values()])
 
@@ -95,6 +96,11 @@ class _Filter:
     def __init__(self) -> None:
         self.weights, self._covariance = _WEIGHTS.copy(), _COVARIANCE.copy()
 
+    def doubt(self, amounts: numpy.ndarray) -> int:
+        """Of the tokens that these amounts come to, those that the replies have not yet borne out."""
+        spread = float(amounts @ self._covariance @ amounts) ** 0.5
+        return round(max(0, min(float(self.weights @ amounts), _OUTLIER_SPREADS * spread)))
+
     def update(self, amounts: numpy.ndarray, actual: int) -> None:
         self._covariance += _FORGETTING * (_COVARIANCE - self._covariance)
         direction = self._covariance @ amounts
@@ -118,8 +124,12 @@ class Calibration:
             return
         factor = float(learned.weights @ prompt.ingredients) / prompt.tokens
         factor = min(max(factor, 1 / _MAX_FACTOR), _MAX_FACTOR)
+        if prompt.guessed:
+            prompt.guessed = learned.doubt(_IS_MEDIA * prompt.ingredients)
         prompt.tokens = max(1, round(prompt.tokens * factor))
         prompt.opening_tokens = round(prompt.opening_tokens * factor)
+        prompt.answer_at = round(prompt.answer_at * factor)
+        prompt.answer_tokens = round(prompt.answer_tokens * factor)
         prompt.scale *= factor
 
     def learn(self, prompt: Prompt, actual_tokens: int) -> None:

@@ -27,6 +27,16 @@ class Prompt(msgspec.Struct, gc=False):
     # For a count that is an estimate: what it was made of, and for which model. See calibration.py.
     ingredients: tuple[float, ...] = ()
     counted_as: str = ""
+    guessed: int = 0  # of the tokens, those that are only a guess at load, as for an image
+    inputs: int = 1  # the prompts in a batch
+    # The model's last answer in a conversation: about where it starts, and its length.
+    answer_at: int = 0
+    answer_tokens: int = 0
+
+    @property
+    def counted(self) -> int:
+        """The tokens that may be set against a limit, or billed."""
+        return max(0, self.tokens - self.guessed)
 
 
 def digest(*fields: str) -> int:

@@ -33,6 +33,7 @@ from router.prompt.inputs import (
     tool_call,
     unlimited,
 )
+from router.prompt.loose import read_loosely
 
 Reader = Callable[[Body, Tick], list[Input]]
 Fallback = Literal["no_tokenizer", "no_template", "template_failed", "unreadable", "too_slow"]
@@ -76,23 +77,51 @@ class Fingerprinter:
         self, read: Reader, body: Body, model: Model, salt: str, tick: Tick = unlimited
     ) -> tuple[Prompt, Fallback | None]:
         """The prompt, and why it is not made of tokens. Raises `BadBody` and `OutOfTime` only."""
-        rough_tokens = len(body.raw) // TOKEN_BYTES
         try:
-            inputs = read(body, tick)
-            if not inputs:
-                return Prompt(tokens=rough_tokens), None
+            if not (inputs := read(body, tick)):
+                return by_size(body), None
             prompt, fallback = self._first(inputs[0], model, salt, tick)
+            if len(inputs) > 1:
+                # A batch is routed by its first prompt, and the others are only counted.
+                self._add_counts(prompt, inputs[1:], model, salt, tick)
+                prompt.inputs, prompt.exact, prompt.ingredients = len(inputs), False, ()
         except (BadBody, OutOfTime):
             raise
         except Exception:  # noqa: BLE001 - any JSON can arrive; the replica says what is wrong
-            return Prompt(tokens=rough_tokens), "unreadable"
-        if len(inputs) > 1:
-            # A batch is routed by its first prompt, and the others count as load.
-            prompt.tokens, prompt.exact = max(prompt.tokens, rough_tokens), False
-            prompt.ingredients = ()
-        elif prompt.ingredients:
+            return self.count(read_loosely, body, model, tick), "unreadable"
+        if prompt.ingredients:
             prompt.counted_as = model.base
         return prompt, fallback
+
+    def count(self, read: Reader, body: Body, model: Model, tick: Tick = unlimited) -> Prompt:
+        """A prompt with no chain, which goes wherever load is least."""
+        try:
+            inputs = read(body, tick)
+            self._add_counts(prompt := Prompt(inputs=len(inputs) or 1), inputs, model, "", tick)
+        except OutOfTime:
+            raise
+        except Exception:  # noqa: BLE001 - as above
+            return by_size(body)
+        return prompt if prompt.tokens else by_size(body)
+
+    def _add_counts(
+        self, prompt: Prompt, inputs: list[Input], model: Model, salt: str, tick: Tick
+    ) -> None:
+        encoder = self._encoders[model.tokenizer] if model.tokenizer else None
+        last, tokens, guessed = None, 0, 0
+        for source in inputs:
+            tick()
+            if source is last:
+                pass  # as a query is, for each of its documents
+            elif isinstance(source.content, Chat):
+                chat = self._first(source, model, salt, tick)[0]
+                tokens, guessed = chat.tokens, chat.guessed
+            else:
+                guessed = source.media_tokens
+                tokens = guessed + _plain_tokens(source, encoder, tick)
+            last = source
+            prompt.tokens += tokens
+            prompt.guessed += guessed
 
     def _first(
         self, source: Input, model: Model, salt: str, tick: Tick
@@ -145,19 +174,37 @@ class Fingerprinter:
         if not prompt.chain:
             return
         if isinstance(chat := source.content, Chat):
-            ends, later = _split_opening(chat.messages, tick)
+            ends, later, answer_start, answer_end = _split_opening(chat.messages, tick)
             prompt.opening = xxh3_64_intdigest(ends, root)
             # Measured from the end, since the template may put tools and more in front.
             prompt.opening_tokens = prompt.tokens * max(0, size - later) // size
+            prompt.answer_at = prompt.opening_tokens + prompt.tokens * answer_start // size
+            prompt.answer_tokens = prompt.tokens * (answer_end - answer_start) // size
+            if chat.media:
+                prompt.guessed = sum(item.filled_tokens for item in chat.media)
         else:
             strides = min(PLAIN_OPENING_TOKENS // STRIDE, len(prompt.chain) // WIDTH)
             prompt.opening = fingerprint_at(prompt.chain, strides - 1)
             prompt.opening_tokens = strides * STRIDE
 
 
-def _split_opening(messages: list[Message], tick: Tick) -> tuple[bytes, int]:
-    """What stands for the messages through the user's first, and about how many characters follow."""
+def by_size(body: Body) -> Prompt:
+    tokens = len(body.raw) // TOKEN_BYTES
+    return Prompt(tokens=tokens, guessed=tokens)
+
+
+def _plain_tokens(source: Input, encoder: Encoder | None, tick: Tick) -> int:
+    if encoder:
+        return len(encoder.token_ids(source, tick))
+    tokens = -(-len(as_bytes(source, tick)) // TOKEN_BYTES)
+    return min(tokens, source.keep_first or source.keep_last or tokens)
+
+
+def _split_opening(messages: list[Message], tick: Tick) -> tuple[bytes, int, int, int]:
+    """What stands for the messages through the user's first, and about how many characters follow.
+    Among those, also where the last answer starts and ends."""
     ends, later, rest = [], 0, iter(messages)
+    answer_start = answer_end = 0
     for message in rest:
         role, text = message["role"], message.get("content")
         if type(text) is not str or text.startswith(BILLING_LINE):
@@ -167,11 +214,13 @@ def _split_opening(messages: list[Message], tick: Tick) -> tuple[bytes, int]:
         if role == "user":
             break
     for message in rest:
-        content = message.get("content")
+        content, start = message.get("content"), later
         later += 32 + (len(content) if type(content) is str else _chars_of_parts(content))
         if len(message) > 2:
             later += len(message.get("reasoning") or "") + len(str(message.get("tool_calls") or ""))
-    return "".join(ends).encode(errors="replace"), later
+        if message["role"] == "assistant":
+            answer_start, answer_end = answer_start if answer_end == start else start, later
+    return "".join(ends).encode(errors="replace"), later, answer_start, answer_end
 
 
 def _chars_of_parts(parts: list[Any] | None) -> int:

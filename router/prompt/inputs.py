@@ -60,6 +60,7 @@ class Input(msgspec.Struct):
     add_special_tokens: bool = False
     keep_first: int | None = None
     keep_last: int | None = None
+    media_tokens: int = 0  # a guess, for media beside plain text
 
 
 def filler(tokens: int) -> str:

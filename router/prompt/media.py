@@ -50,6 +50,10 @@ def with_stand_ins(messages: list[Message], tick: Tick) -> tuple[list[Message], 
     return replaced, found
 
 
+def likely_tokens(part: dict[str, Any]) -> int:
+    return _estimate(part)[1]
+
+
 def _digest(part: dict[str, Any]) -> str:
     identity = part.get("uuid") or {k: v for k, v in part.items() if k != "cache_control"}
     return xxh3_64_hexdigest(msgspec.json.encode(identity, order="sorted"))
@@ -57,7 +61,7 @@ def _digest(part: dict[str, Any]) -> str:
 
 def _estimate(part: dict[str, Any]) -> tuple[MediaKind, int, bool]:
     """The part's kind and likely tokens, and whether those come from its size."""
-    names = part.get("type") or " ".join(part)
+    names = str(part.get("type") or " ".join(part))
     kind: MediaKind = "video" if "video" in names else "audio" if "audio" in names else "image"
     source = part.get("image_url") or part.get("audio_url") or part.get("input_audio")
     if isinstance(source, dict):

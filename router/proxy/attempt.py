@@ -57,10 +57,6 @@ class Attempt:
     def chunks(self) -> int:
         return self._reads + (self._splice.events if self._splice else 0)
 
-    @property
-    def spliced_events(self) -> int:
-        return self._splice.events if self._splice else 0
-
     async def start(self, header_lines: list[bytes]) -> Cause | None:
         """Gets the reply's head and first bytes, or says why not. Only comments reach the client."""
         reused = self._connections.reuse(self.server)
@@ -102,7 +98,7 @@ class Attempt:
         self.decision.saw_first_token()
         if may_splice:
             salt = self.decision.parsed.salt
-            self._splice = Splice(self.reply.http, salt, metering.withheld, metering.recent)
+            self._splice = Splice(self.reply.http, salt, metering.withheld, metering.note)
             self._pass_on = self._splice.pass_on
 
     async def read(self) -> bytes:

@@ -4,15 +4,14 @@ import asyncio
 import logging
 import math
 import resource
-import ssl
 import time
 from collections import deque
-from functools import cached_property
 
 from router.api.errors import ApiError
 from router.fleet.server import Server
 from router.fleet.shortage import OUT_OF_FILES, shortage_in
 from router.proxy.wire.upstream import Connection
+from router.tls import UpstreamTls
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +22,8 @@ _OWN_FILES = 32  # for logs, probes, Redis and helper processes
 
 
 class Connections:
-    def __init__(self, connect_timeout_s: float) -> None:
-        self._connect_timeout_s = connect_timeout_s
+    def __init__(self, connect_timeout_s: float, tls: UpstreamTls) -> None:
+        self._connect_timeout_s, self._tls = connect_timeout_s, tls
         self._idle: dict[Server, deque[tuple[Connection, float]]] = {}
         self._warned_at = -math.inf
 
@@ -68,9 +67,9 @@ class Connections:
     async def _connect(self, server: Server) -> Connection:
         loop, url, connection = asyncio.get_running_loop(), server.url, Connection()
         assert url.raw_host and url.port
-        tls = self._tls if url.scheme == "https" else None
+        tls = self._tls.options_for(url)
         async with asyncio.timeout(self._connect_timeout_s):
-            await loop.create_connection(lambda: connection, url.raw_host, url.port, ssl=tls)
+            await loop.create_connection(lambda: connection, url.raw_host, url.port, **tls)
         return connection
 
     def give_back(self, server: Server, connection: Connection, now: float) -> None:
@@ -87,7 +86,3 @@ class Connections:
                 idle.popleft()[0].close()
             if not idle:
                 del self._idle[server]
-
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()

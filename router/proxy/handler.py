@@ -18,7 +18,8 @@ from router.proxy import headers
 from router.proxy.forwarding import Forwarder
 from router.proxy.reply import Reply, ReplyOptions, own_response
 from router.proxy.upload import read_body
-from router.proxy.wire.downstream import SENT, MuteConnections
+from router.proxy.wire.downstream import SENT
+from router.proxy.wire.listener import vouch_for
 from router.telemetry.record import CLIENT_GONE, Record
 from router.telemetry.recorder import TraceRecorder
 from router.telemetry.reporter import Reporter
@@ -35,7 +36,6 @@ class Proxy:
     forwarder: Forwarder
     reporter: Reporter
     surface: Surface
-    mute_connections: MuteConnections
     options: ReplyOptions
     router_key: bytes
     upload_timeout_s: float
@@ -43,7 +43,6 @@ class Proxy:
     recorder: TraceRecorder | None = None
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
-        self.mute_connections.heard_from(http)
         route, response_id = find_route(http.rel_url.raw_path)
         if route is None or http.method != route.method:
             if answer := self.surface.answer(http.method, http.rel_url.raw_path, http.headers):
@@ -88,12 +87,16 @@ class Proxy:
             raise ApiError(405, "wrong_method", f"{route.path} takes {route.method}.", route.method)
         upload = partial(read_body, http, self.upload_timeout_s)
         return Request(
-            route, http.headers, upload, record, http.remote, response_id, reply.keep_alive
+            *(route, http.headers, upload, record, http.remote, response_id, reply.keep_alive),
+            on_identified=partial(vouch_for, http),
         )
 
     async def _serve(self, reply: Reply, request: Request, traceparent: str) -> web.StreamResponse:
         http, record = reply.http, reply.record
-        if request.route is MODELS and (cards := self.decider.list_models(request)) is not None:
+        if (
+            request.route is MODELS
+            and (cards := await self.decider.list_models(request)) is not None
+        ):
             record.status = 200
             listing = b'{"object":"list","data":[%b]}' % b",".join(cards)
             own = (

@@ -5,12 +5,13 @@ from aiohttp import web
 from router.api import events
 from router.api.errors import ApiError, quoted_error
 from router.api.redaction import check_for_secrets, withhold_echo
-from router.api.usage import read_audio_seconds, read_usage
+from router.api.usage import USAGE_HEADER
 from router.decision.metering import Metering
 from router.proxy.attempt import Attempt
 from router.proxy.headers import reply_headers
 from router.proxy.wire.upstream import EVENT_END
 
+_USAGE_HEADER = USAGE_HEADER.encode()
 _CUTS = {
     "reset": "The replica closed the connection before its answer was complete.",
     "timeout": "The replica sent nothing for too long, so its answer is incomplete.",
@@ -34,9 +35,7 @@ async def relay(attempt: Attempt, router_key: bytes) -> web.StreamResponse:
         raise quoted_error(status, body)
     reply.record.status = status
     if status < 300:
-        decision.saw_usage(read_usage(body))
-        if decision.request.route.takes_form:
-            reply.record.audio_s = read_audio_seconds(body)
+        decision.saw_reply(attempt.head.headers.get(_USAGE_HEADER) or body)
     return reply.whole(status, reply_headers(attempt.head), body)
 
 
@@ -49,7 +48,7 @@ async def _stream(attempt: Attempt) -> web.StreamResponse:
     response = await reply.open(head.code, headers)
     both_chunked = head.chunked and "Transfer-Encoding" in response.headers
     chunk, attempt.first = attempt.first, b""
-    metering = Metering(decision, attempt.is_stream)
+    metering = Metering(decision, attempt.is_stream, head.headers.get(_USAGE_HEADER, b""))
     awaits_token = attempt.is_stream and not events.opening_error(chunk)
     cut: ApiError | None = None
     status = None
@@ -72,7 +71,6 @@ async def _stream(attempt: Attempt) -> web.StreamResponse:
             await response.write(rest)
         status = None if cut else head.code
     finally:
-        metering.events += attempt.spliced_events
         metering.end(status)
     if cut is None:
         return response

@@ -75,7 +75,7 @@ class Reply:
         response = web.json_response(error.body(api), status=error.status, headers=error.headers)
         response.headers[REQUEST_ID] = self.record.request_id
         response.headers.extend(_decoded(self.cors))
-        if error.closes_connection or not self.http.content.is_eof():
+        if error.closes_connection:
             response.force_close()
         return response
 

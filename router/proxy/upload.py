@@ -1,29 +1,21 @@
-"""Reads a request's body from its connection, within a time limit."""
+"""Reads a request's body within a time limit, and decompresses it."""
 
 import asyncio
-import re
+from collections.abc import AsyncIterable
 
 from aiohttp import web
 
 from router.api.errors import ApiError
 from router.decision.buffers import BodyBuffer
-from router.proxy.wire.downstream import BAD_PAYLOAD
-
-_PLAIN_START = re.compile(
-    rb"[\s\0\xef\xbb\xbf\xfe\xff]*(\{|--|(?<=.)$)", re.DOTALL
-)  # of a form, or of JSON in any Unicode encoding
-_UNDECODABLE = (
-    "The request body does not match its Content-Encoding or chunking. "
-    "The encodings offered are gzip, deflate, br and zstd."
-)
+from router.proxy.wire.decoding import ENCODINGS, UNDECODABLE, Decoder
 
 
 async def read_body(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer) -> None:
-    content = http.content
+    content, encoding = http.content, http.headers.get("Content-Encoding", "")
     try:
-        if content.is_eof():
+        if content.is_eof() and not encoding:
             buffer.add(content.read_nowait())
-            if content.at_eof() and "Content-Encoding" not in http.headers:
+            if content.at_eof():
                 return
         buffer.check_size(http.content_length or 0)
         if (
@@ -32,16 +24,32 @@ async def read_body(http: web.BaseRequest, timeout_s: float, buffer: BodyBuffer)
             and http.transport
         ):
             http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        await fill(buffer, content.iter_any(), encoding, timeout_s)
+    except web.RequestPayloadError:
+        raise ApiError(400, "bad_body", "The request body's chunking is broken.") from None
+
+
+async def fill(
+    buffer: BodyBuffer | None, chunks: AsyncIterable[bytes], encoding: str, timeout_s: float
+) -> None:
+    """With no buffer, the body is read and dropped."""
+    # An encoding that we do not know may be a mislabelled plain body, which vLLM would serve.
+    encoding = encoding.strip().lower()
+    decoder = Decoder(encoding) if encoding in ENCODINGS else None
+    try:
         async with asyncio.timeout(timeout_s):
-            while chunk := await content.readany():
-                buffer.add(chunk)
-                if buffer.size > 1 << 20:
-                    await asyncio.sleep(0)  # decompressing never waits, so it must yield
+            async for chunk in chunks:
+                if buffer is None:
+                    continue
+                for piece in decoder.pieces(chunk) if decoder else (chunk,):
+                    buffer.add(piece)
+                    if decoder or buffer.size > 1 << 20:
+                        await asyncio.sleep(0)  # nothing else here need ever wait
+        if decoder and buffer and not buffer.size:
+            raise UNDECODABLE(encoding)
     except TimeoutError:
         message = f"The request body did not arrive within {timeout_s:g} s."
         raise ApiError(408, "upload_timeout", message) from None
-    except BAD_PAYLOAD:
-        raise ApiError(400, "bad_body", _UNDECODABLE) from None
-    # An encoding that we do not know may be a mislabelled plain body, which vLLM would serve.
-    if "Content-Encoding" in http.headers and not _PLAIN_START.match(b"".join(buffer.chunks[:1])):
-        raise ApiError(400, "bad_body", _UNDECODABLE)
+    except UNDECODABLE:
+        message = f"The request body is not valid {encoding}, as its Content-Encoding says."
+        raise ApiError(400, "bad_body", message) from None

@@ -64,7 +64,7 @@ class Metrics:
             "prompt_tokens", "Prompt tokens of served requests.", served, 0
         )
         self.output_tokens = Columns(
-            "output_tokens", "Output tokens, or chunks if unreported.", served, 1
+            "output_tokens", "Output tokens of served requests.", served, 1
         )
         self.predicted_tokens = Columns(
             "predicted_cached_tokens", "Prompt tokens predicted to be cached.", served, 2
@@ -129,22 +129,20 @@ class Metrics:
             self.queue_wait.observe(record.queue_s)
         if record.alias:
             self._observe_alias(record, status)
-        if not record.tokens:
+        if record.first_token_s is not None and record.status == 200 and record.tokens:
+            self.first_token.observe(record.first_token_s, (record.model, tenant))
+
+    def observe_tokens(self, record: Record) -> None:
+        prompt, _, output, _ = record.bill
+        if not (prompt or output):
             return
-        who = (record.model, tenant)
-        if record.status == 200:
-            prompt, output = record.reported_tokens or record.tokens, record.output
-            if record.first_token_s is not None:
-                self.first_token.observe(record.first_token_s, who)
-            if record.cached is not None and record.reported_tokens:
-                _check(self._checked[who], record, prompt, record.cached)
-        else:
-            prompt, output, _ = record.used()  # if it was cut or abandoned
-        if prompt:
-            row = self._served[who]
-            row[0] += prompt
-            row[1] += output
-            row[2] += record.predicted
+        who = record.model, record.tenant and self._bounded(record.tenant)
+        row = self._served[who]
+        row[0] += prompt
+        row[1] += output
+        row[2] += min(prompt, record.predicted)
+        if record.status == 200 and record.cached is not None and record.tokens:
+            _check(self._checked[who], record, prompt, record.cached)
 
     def _observe_alias(self, record: Record, status: str) -> None:
         self.alias_requests[record.alias, record.model, status] += 1

@@ -41,8 +41,8 @@ class Reporter:
         self._windows: defaultdict[str, _Window] = defaultdict(_Window)
 
     def finished(self, record: Record) -> None:
-        if self.usage_log:
-            self.usage_log.write(record)
+        if not record.is_running:
+            self.billed(record)
         self.metrics.observe(record)
         self.unread.append(record)
         if record.replica:
@@ -51,6 +51,11 @@ class Reporter:
             self._watch_drift(record, record.reported_tokens)
         if log.isEnabledFor(logging.INFO):
             log.info("request", extra={"fields": fields_of(record)})
+
+    def billed(self, record: Record) -> None:
+        if self.usage_log:
+            self.usage_log.write(record)
+        self.metrics.observe_tokens(record)
 
     def fell_back(self, model: str, cause: str) -> None:
         if (model, cause) not in self.metrics.fallbacks:

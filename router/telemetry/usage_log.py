@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import errno
+import fcntl
 import logging
 import os
 import select
@@ -28,7 +30,6 @@ STALLED_AFTER_S = 5.0
 
 _COMPLAIN_EVERY_S = 30.0
 _FILE_BATCH_BYTES = 256 << 10
-_STANDARD_OUTPUT = ("-", "stdout", "/dev/stdout")
 _LABELS = ("usage",)
 
 
@@ -54,9 +55,13 @@ class UsageLine(msgspec.Struct, omit_defaults=True, gc=False):
 _encode = msgspec.json.Encoder().encode
 
 
+def is_standard_output(path: Path) -> bool:
+    return str(path) in ("-", "stdout", "/dev/stdout")
+
+
 class UsageLog:
     def __init__(self, path: Path) -> None:
-        self._path = None if str(path) in _STANDARD_OUTPUT else path
+        self._path = None if is_standard_output(path) else path
         self._name = self._path or "standard output"
         self._waiting: deque[bytes] = deque()
         # The thread alone writes these.
@@ -88,7 +93,6 @@ class UsageLog:
         if len(self._waiting) >= MAX_WAITING_LINES:
             self._lose(1)
             return
-        prompt, output, is_estimate = record.used()
         line = UsageLine(
             VERSION,
             datetime.now(UTC),
@@ -98,10 +102,7 @@ class UsageLog:
             record.unlisted_model or record.model,
             record.route,
             record.status,
-            prompt,
-            prompt and (record.cached or 0),
-            output,
-            is_estimate,
+            *record.bill,
             record.alias,
             record.audio_s,
         )
@@ -160,7 +161,10 @@ class UsageLog:
             if not self._batch:
                 self._batch = self._next_batch()
             try:
-                self._written += os.write(self._descriptor, self._batch[self._written :])
+                if self._path and self._is_file:
+                    self._append_whole_lines()
+                else:
+                    self._written += os.write(self._descriptor, self._batch[self._written :])
             except BlockingIOError:
                 poll = select.poll()
                 poll.register(self._descriptor, select.POLLOUT)
@@ -169,6 +173,33 @@ class UsageLog:
             self._error, self._moved_at = "", time.monotonic()
             if self._written == len(self._batch):
                 self._batch, self._written = b"", 0
+
+    def _append_whole_lines(self) -> None:
+        """Routers may share the file. A line that a full disk tears is taken back, under a lock, or
+        another router's would land inside it."""
+        descriptor = self._descriptor
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            if self._ends_within_a_line():  # a router has crashed there
+                os.write(descriptor, b"\n")
+            end = self._written + os.write(descriptor, self._batch[self._written :])
+            self._written = self._batch.rfind(b"\n", 0, end) + 1
+            if torn := end - self._written:
+                os.ftruncate(descriptor, max(0, os.fstat(descriptor).st_size - torn))
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    def _ends_within_a_line(self) -> bool:
+        assert self._path
+        try:
+            with self._path.open("rb") as file:
+                file.seek(-1, os.SEEK_END)
+                return file.read() != b"\n"
+        except OSError:  # it is empty
+            return False
 
     def _next_batch(self) -> bytes:
         """Whole lines, and into a pipe no more than it takes at once, so that other writers'
@@ -190,16 +221,8 @@ class UsageLog:
             old = self._descriptor
             self._open()
             os.close(old)
-        if is_moved or (self._is_file and not ours.st_size):
-            # A line that a full disk has torn starts again in the new or emptied file.
-            self._written = self._batch.rfind(b"\n", 0, self._written) + 1
 
     def _open(self) -> None:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
         self._descriptor = os.open(self._path, flags, 0o666) if self._path else os.dup(1)
         self._is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
-        if self._path and self._is_file:
-            with contextlib.suppress(OSError), self._path.open("rb") as file:
-                file.seek(-1, os.SEEK_END)
-                if file.read() != b"\n":  # a crash has torn its last line
-                    self._waiting.appendleft(b"")

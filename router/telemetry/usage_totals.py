@@ -1,50 +1,46 @@
 """Totals usage logs."""
 
-import gzip
-import sys
-import zlib
+import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from datetime import UTC
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
+from xxhash import xxh3_64_digest
 
-from router.config.base import ConfigError
-from router.telemetry.usage_log import VERSION, UsageLine
+from router.telemetry.usage_lines import usage_lines
+from router.telemetry.usage_log import UsageLine
 
 GROUPS = ("day", "tenant", "model", "user", "alias", "route", "status")
 COUNTS = ("requests", "estimated_requests", "prompt_tokens", "cached_tokens", "output_tokens",
           "audio_seconds")  # fmt: skip
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
-_decode = msgspec.json.Decoder(UsageLine, strict=False).decode
-_decode_version = msgspec.json.Decoder(_Versioned, strict=False).decode
-
-
-@dataclass
 class Totals:
-    by: Sequence[str]
-    skipped: list[str] = field(default_factory=list)  # each names a line and its fault
-    _counts: defaultdict[tuple[str, ...], list[int]] = field(
-        default_factory=lambda: defaultdict(lambda: [0] * len(COUNTS))
-    )
+    """A line counts once, however many files hold it. Its time, to the microsecond, and its id
+    keep it apart from every other request's."""
+
+    def __init__(self, by: Sequence[str]) -> None:
+        self.by = by
+        self.problems: list[str] = []  # each names a line that is not in the totals
+        self.repeats = 0
+        self._counts: defaultdict[tuple[str, ...], list[int]] = defaultdict(
+            lambda: [0] * len(COUNTS)
+        )
+        # In a temporary file, since a month's lines would not fit in memory.
+        self._seen = sqlite3.connect("")
+        self._seen.execute("CREATE TABLE seen (time, hash, PRIMARY KEY (time, hash)) WITHOUT ROWID")
 
     def add_file(self, path: Path) -> None:
-        for number, text in enumerate(_lines(path), 1):
-            if not (text := text.removeprefix(b"\xef\xbb\xbf").strip()):
-                continue
-            try:
-                if (version := _decode_version(text).version) != VERSION:
-                    raise ValueError(f"it is of version {version}; upgrade warmroute")
-                self._add(_decode(text))
-            except (ValueError, OverflowError, RecursionError) as error:
-                self.skipped.append(f"{path}: line {number}: {error}")
+        for line in usage_lines(path, self.problems):
+            key = int(line.time.timestamp()), xxh3_64_digest(msgspec.json.encode(line))
+            if self._seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", key).rowcount:
+                self._add(line)
+            else:
+                self.repeats += 1
+
+    def close(self) -> None:
+        self._seen.close()
 
     def rows(self) -> list[dict[str, str | int]]:
         names = [*self.by, *COUNTS]
@@ -54,20 +50,7 @@ class Totals:
     def _add(self, line: UsageLine) -> None:
         added = (1, line.estimated, line.prompt_tokens, line.cached_tokens, line.output_tokens,
                  line.audio_seconds)  # fmt: skip
-        if min(added) < 0:
-            raise ValueError("a count is negative")
-        day = (line.time.astimezone(UTC) if line.time.tzinfo else line.time).date()
+        day = line.time.date()
         counts = self._counts[tuple(str(day if n == "day" else getattr(line, n)) for n in self.by)]
         for index, count in enumerate(added):
             counts[index] += count
-
-
-def _lines(path: Path) -> Iterator[bytes]:
-    """logrotate compresses old logs, so those are read too."""
-    try:
-        with open(sys.stdin.fileno() if str(path) == "-" else path, "rb") as file:
-            is_packed = file.peek(2).startswith(b"\x1f\x8b")
-            yield from gzip.GzipFile(fileobj=file) if is_packed else file
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ConfigError(f"{path}: cannot be read: {cause}") from None

@@ -107,7 +107,13 @@ class Directory:
         token = next(filter(tokens.SHAPE.fullmatch, map(str.strip, credentials)), None)
         if token is None:
             return None
-        tenant, user, _ = keys.verify(token, key_digest(token))
+        named, user, _ = keys.verify(token, key_digest(token))
+        if len(named) > 1:
+            named = tuple({name for name in named if name in self._roster.tenants})
+        if len(named) != 1:
+            assert keys.settings
+            raise tokens.refusal(f"its `{keys.settings.tenant_claim}` claim must name one tenant")
+        (tenant,) = named
         if (caller := self.caller_of(tenant, user)) is None:
             raise tokens.refusal(f"its tenant, `{tenant}`, is not listed")
         if not user and caller.space and caller.space.scope == "user":

@@ -22,7 +22,7 @@ class Rate(NamedTuple):
 
 
 class Window:
-    __slots__ = ("_second", "_seconds", "requests", "tenant", "tokens", "typical_output",
+    __slots__ = ("_second", "_seconds", "_unheard", "requests", "tenant", "tokens", "typical_output",
                  "unheard_requests", "unheard_tokens", "unsent")  # fmt: skip
 
     def __init__(self, tenant: str) -> None:
@@ -31,6 +31,7 @@ class Window:
         self.typical_output = 256.0
         # This router's part, until every other router has said that it knows of it.
         self.unheard_requests = self.unheard_tokens = 0
+        self._unheard: dict[int, list[int]] = {}
         self.unsent: dict[int, list[int]] = {}
         self._seconds: dict[int, list[int]] = {}  # requests and tokens
         self._second = 0
@@ -42,8 +43,10 @@ class Window:
                 requests, tokens = self._seconds.pop(old)
                 self.requests -= requests
                 self.tokens -= tokens
-                if unsent := self.unsent.pop(old, None):
-                    self.note_heard(*unsent)  # nobody needs to hear of it now
+                self.unsent.pop(old, None)  # nobody needs to hear of it now
+                requests, tokens = self._unheard.pop(old, (0, 0))
+                self.unheard_requests -= requests
+                self.unheard_tokens -= tokens
 
     def add(self, second: int, requests: int, tokens: int) -> bool:
         """False if that second has left the window."""
@@ -54,9 +57,11 @@ class Window:
         self.tokens += tokens
         return True
 
-    def note_heard(self, requests: int, tokens: int) -> None:
-        self.unheard_requests -= requests
-        self.unheard_tokens -= tokens
+    def add_unheard(self, second: int, requests: int, tokens: int) -> None:
+        if second in self._seconds:
+            _add(self._unheard, second, requests, tokens)
+            self.unheard_requests += requests
+            self.unheard_tokens += tokens
 
     def is_idle(self, second: int) -> bool:
         return self._second <= second - WINDOW_S
@@ -73,7 +78,8 @@ class Window:
 
 class Ledger:
     def __init__(self) -> None:
-        self.routers = 1  # that share it now
+        self.routers = 1  # that share it now, or did when they were last heard
+        self.is_cut_off = False
         self.is_shared = False
         self.on_news: Callable[[], None] = lambda: None  # for use that others should hear of now
         self._windows: dict[str, Window] = {}
@@ -100,8 +106,7 @@ class Ledger:
         if not (window.add(second, requests, tokens) and self.is_shared):
             return
         _add(window.unsent, second, requests, tokens)
-        window.unheard_requests += requests
-        window.unheard_tokens += tokens
+        window.add_unheard(second, requests, tokens)
         self._changed[window] = None
         if self.routers == 1:
             return
@@ -131,9 +136,9 @@ class Ledger:
         return bool(self._changed)
 
     def note_heard(self, entries: list[Entry]) -> None:
-        for tenant, _, requests, tokens in entries:
+        for tenant, second, requests, tokens in entries:
             if window := self._windows.get(tenant):
-                window.note_heard(requests, tokens)
+                window.add_unheard(second, -requests, -tokens)
 
     def add_from_peer(self, entries: list[Entry], skew_s: int) -> None:
         now = int(self.now())

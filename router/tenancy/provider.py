@@ -23,9 +23,10 @@ _LONGEST_BYTES = 1 << 20
 
 async def follow_provider(keys: SigningKeys) -> None:
     while True:
-        keys.wanted.clear()
+        ended = keys.begin_fetch()
         if settings := keys.settings:
             await _refresh(keys, settings)
+            ended.set()
             await asyncio.sleep(SHORTEST_GAP_S)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_RETRY_S if keys.problem else REFRESH_S):
@@ -33,7 +34,7 @@ async def follow_provider(keys: SigningKeys) -> None:
 
 
 async def _refresh(keys: SigningKeys, settings: OidcSettings) -> None:
-    had_problem = bool(keys.problem)
+    had_problem, had_keys = bool(keys.problem), keys.are_usable or keys.is_loading
     try:
         published = await _fetch(settings)
         if keys.settings == settings:
@@ -47,6 +48,9 @@ async def _refresh(keys: SigningKeys, settings: OidcSettings) -> None:
     else:
         if had_problem:
             log.warning("oidc: the keys of %s have been fetched", settings.issuer)
+        if (had_keys or had_problem) and not keys.are_usable:
+            algorithms = " or ".join(settings.algorithms)
+            log.error("oidc: %s has no key for %s, so no token passes", settings.issuer, algorithms)
 
 
 async def _fetch(settings: OidcSettings) -> list[Any]:

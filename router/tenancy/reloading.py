@@ -34,7 +34,7 @@ class Tenants:
         assert reading.settings
         self._is_logged = reading.settings.usage_log is not None
         self.signing_keys = SigningKeys()
-        self.warning = reading.warning
+        self.warning, self.skipped = reading.warning, reading.skipped
         self.directory: Directory | None = None
         self._take(reading.settings, reading.roster)
         self.are_configured = reading.asks_for_keys  # so callers need a credential

@@ -16,7 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from router.config.base import ConfigError, Section
-from router.config.loading import Overridden, as_text, load_layers, read_bytes, read_yaml, validate
+from router.config.loading import (
+    STAND_IN_SECRET,
+    Overridden,
+    as_text,
+    load_layers,
+    read_bytes,
+    read_yaml,
+    validate,
+)
 from router.config.settings import Settings
 from router.config.tenants import IngressSettings, KeySettings, TenantSettings, TenantTerms
 
@@ -40,6 +48,7 @@ class Source:
     config: Path | Settings  # the settings themselves, if no file can be read again
     flags: Mapping[str, Any] = field(repr=False)
     env: Mapping[str, str] = field(repr=False)
+    in_pipeline: bool = False  # it is only being checked, so secrets may be missing
 
 
 @dataclass(repr=False)
@@ -68,6 +77,7 @@ class Reading:
     roster: Roster | None = None  # None if there is a problem, or no tenants are configured
     problem: str = ""
     warning: str = ""
+    skipped: list[str] = field(default_factory=list)  # the secrets that a pipeline lacks
     asks_for_keys: bool = False  # the config has tenants, or looks as if it was meant to
     settings: Settings | None = None  # less the tenants; None if there is a problem
     overridden: Overridden = field(default_factory=dict)
@@ -120,12 +130,13 @@ class _Reader:
         self._with_short_keys: dict[str, None] = {}
 
     def read(self) -> None:
-        config, name = self._source.config, "settings"
+        source = self._source
+        config, name = source.config, "settings"
         if isinstance(config, Path):
             name = str(config)
             self.reading.asks_for_keys = bool(_NAMES_TENANTS.search(self._read(config)))
             config, self.reading.overridden = load_layers(
-                config, self._source.flags, self._source.env, self._read
+                config, source.flags, source.env, source.in_pipeline, self._read
             )
         self.reading.asks_for_keys = config.has_tenants
         if config.has_tenants:
@@ -140,6 +151,15 @@ class _Reader:
             content = files[str(path)] = read_bytes(path)
         return content
 
+    def _is_skipped(self, secret: Path | str | None) -> bool:
+        """Takes a file or a variable's name."""
+        if not (secret and self._source.in_pipeline):
+            return False
+        if secret.exists() if isinstance(secret, Path) else self._source.env.get(secret):
+            return False
+        self.reading.skipped.append(str(secret))
+        return True
+
     def _roster(self, settings: Settings, name: str) -> Roster:
         assert settings.salt_secret
         roster = Roster(settings.salt_secret.get_secret_value().encode(), settings.ingress)
@@ -149,7 +169,9 @@ class _Reader:
         if roster.defaults:
             roster.note_terms(roster.defaults)
         lists = [(name, settings.tenants)]
-        if path := settings.tenants_file:
+        if roster.secret == STAND_IN_SECRET.encode():
+            self.reading.skipped.append("salt_secret")
+        if (path := settings.tenants_file) and not self._is_skipped(path):
             found = validate(_TenantsFile, read_yaml(path, self._read), {(): str(path)})
             lists.append((str(path), found.tenants))
         problems = [
@@ -180,6 +202,8 @@ class _Reader:
             return [f"api_keys: nobody can call as this tenant; {fix}"]
         problems = []
         for index, key in enumerate(tenant.api_keys):
+            if self._is_skipped(key.file or key.env):
+                continue
             try:
                 for digest in self._digests(key, tenant.name):
                     _assign(roster, digest, tenant, key.user)

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 SHAPE = re.compile(r"ey[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
 
 _REMEMBERED_TOKENS = 20_000
+_MOST_WAITING, _WAIT_S = 64, 3.0  # tokens that wait for a fetch; anyone can send one
 _EARLY_S = 60  # the provider's clock may be ahead of ours
+# Some providers give a number for these two claims.
+_OPTIONS: Any = {"require": ["exp", "iss", "aud"], "verify_sub": False, "verify_jti": False}
 _CAUSES = {
     "ExpiredSignatureError": "it has expired",
     "ImmatureSignatureError": "it is not valid yet",
@@ -27,8 +30,16 @@ _CAUSES = {
 }
 
 
+class UnknownSigner(ApiError):
+    """It stands only once the provider has been asked again, since the key may be a new one."""
+
+    def __init__(self) -> None:
+        message = "The token is refused: none of the provider's keys has signed it."
+        super().__init__(401, "invalid_token", message)
+
+
 class Identity(NamedTuple):
-    tenant: str
+    tenants: tuple[str, ...]  # several, if the claim is a list of groups
     user: str
     expires_at: float
 
@@ -39,12 +50,14 @@ class SigningKeys:
         self.problem = ""  # why the keys could not be fetched last time
         self.wanted = asyncio.Event()  # ahead of time
         self._published: list[Any] | None = None
+        self._has_keys = False  # the provider has given its list, which may be empty
+        self._next_fetch, self._waiting = asyncio.Event(), 0
         self._keys: list[PyJWK] = []  # one for each algorithm that a published key may be used with
         self._verified: OrderedDict[bytes, Identity] = OrderedDict()  # by the token's digest
 
     @property
     def is_loading(self) -> bool:
-        return self.settings is not None and not (self._keys or self.problem)
+        return self.settings is not None and not (self._has_keys or self.problem)
 
     def configure(self, settings: OidcSettings | None) -> None:
         before, self.settings = self.settings, settings
@@ -52,11 +65,10 @@ class SigningKeys:
             self._verified.clear()
             self._published, self.problem = None, ""
             if not (before and settings and before.provider == settings.provider):
-                self._keys = []
+                self._keys, self._has_keys = [], False
             self.wanted.set()
 
     def note_keys(self, published: list[Any]) -> None:
-        """Raises `ValueError` if none of them can be used, and then keeps the old ones."""
         from jwt import PyJWK, PyJWTError
 
         assert self.settings
@@ -70,15 +82,39 @@ class SigningKeys:
                             keys.append(PyJWK(key, algorithm))
                     except (PyJWTError, ValueError, LookupError, TypeError):
                         continue  # it is of another type
-            if not keys:
-                raise ValueError(f"it has no key for {' or '.join(self.settings.algorithms)}")
             # A token whose key has been withdrawn must fail from now on.
-            self._published, self._keys = published, keys
+            self._published, self._keys, self._has_keys = published, keys, True
             self._verified.clear()
         self.problem = ""
 
+    @property
+    def are_usable(self) -> bool:
+        return bool(self._keys)
+
     def note_failure(self, problem: str) -> None:
         self.problem = problem
+
+    def begin_fetch(self) -> asyncio.Event:
+        """Set the result when the fetch has ended."""
+        self.wanted.clear()
+        ended, self._next_fetch = self._next_fetch, asyncio.Event()
+        return ended
+
+    async def fetched_again(self) -> None:
+        """Waits for a fetch that begins from now on. Raises a 503 if that brings no list in time."""
+        self.wanted.set()
+        if self._waiting >= _MOST_WAITING:
+            raise _unavailable()
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(_WAIT_S):
+                await self._next_fetch.wait()
+        except TimeoutError:
+            raise _unavailable() from None
+        finally:
+            self._waiting -= 1
+        if self.problem:
+            raise _unavailable()
 
     def verify(self, token: str, digest: bytes) -> Identity:
         """Raises `ApiError`. A signature costs as much as the rest of a request, so it is checked once."""
@@ -96,9 +132,8 @@ class SigningKeys:
 
         settings = self.settings
         assert settings
-        if not self._keys:
-            message = "The router does not have the sign-in provider's keys yet."
-            raise ApiError(503, "sign_in_unavailable", message)
+        if not self._has_keys:
+            raise _unavailable()
         try:
             header = jwt.get_unverified_header(token)
             if header.get("alg") not in settings.algorithms:
@@ -110,7 +145,7 @@ class SigningKeys:
                             token,
                             key,
                             settings.algorithms,
-                            {"require": ["exp", "iss", "aud"]},
+                            _OPTIONS,
                             audience=settings.audience,
                             issuer=settings.issuer,
                             leeway=_EARLY_S,
@@ -121,15 +156,15 @@ class SigningKeys:
             raise refusal(f"it has no `{error.claim}` claim") from None
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as error:
             raise refusal(_CAUSES.get(type(error).__name__, "it is malformed")) from None
-        self.wanted.set()  # the provider may have a new key
-        raise refusal("none of the provider's keys has signed it")
+        raise UnknownSigner
 
     def _identity_in(self, claims: dict[str, Any]) -> Identity:
         assert self.settings
-        tenant = _claim(claims, self.settings.tenant_claim)
-        if not is_tenant_name(tenant):
+        tenants = tuple(filter(is_tenant_name, _claim(claims, self.settings.tenant_claim)))
+        if not tenants:
             raise refusal(f"its `{self.settings.tenant_claim}` claim must name one tenant")
-        return Identity(tenant, _claim(claims, self.settings.user_claim), int(claims["exp"]))
+        users = _claim(claims, self.settings.user_claim)
+        return Identity(tenants, users[0] if len(users) == 1 else "", int(claims["exp"]))
 
 
 def is_tenant_name(name: str) -> bool:
@@ -140,13 +175,21 @@ def refusal(cause: str) -> ApiError:
     return ApiError(401, "invalid_token", f"The token is refused: {cause}.")
 
 
-def _claim(claims: dict[str, Any], name: str) -> str:
-    """A name with dots is first tried whole, since some providers name claims by URL."""
-    value: Any = claims.get(name)
-    if value is None:
-        value = claims
-        for step in name.split("."):
-            value = value.get(step) if isinstance(value, dict) else None
-    if isinstance(value, list) and len(value) == 1:
-        (value,) = value
-    return str(value) if type(value) in (str, int) else ""
+def _unavailable() -> ApiError:
+    message = "The router cannot check the token until it has the sign-in provider's keys."
+    return ApiError(503, "sign_in_unavailable", message)
+
+
+def _claim(claims: Any, name: str) -> list[str]:
+    """The names in a claim: its value, or the items of a list, or the keys of a map.
+
+    A dot leads into a nested claim, or is part of a claim's name, as in `kubernetes.io.namespace`.
+    """
+    if not isinstance(claims, dict):
+        return []
+    if (value := claims.get(name)) is not None:
+        values = value if isinstance(value, list | dict) else [value]
+        return [str(each) for each in values if type(each) in (str, int)]
+    dots = (at for at, char in enumerate(name) if char == ".")
+    nested = (_claim(claims.get(name[:at]), name[at + 1 :]) for at in dots)
+    return next(filter(None, nested), [])

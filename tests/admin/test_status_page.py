@@ -137,3 +137,22 @@ async def test_a_frozen_router_shows_as_stale_with_the_age_of_its_figures(stack)
         await expect(page.locator("#state")).to_have_text("Healthy")
         router.process.kill()
         await expect(page.locator("#stale")).to_be_visible()
+
+
+async def test_the_page_asks_for_the_token_and_keeps_it_over_a_reload(stack):
+    replica = await stack.replica()
+    router = await stack.router([replica], admin_token="the-token")
+    async with browser_page() as page:
+        await page.goto(router.admin_url)
+        await expect(page.get_by_role("alert")).to_contain_text("admin_token")
+        await expect(page.locator("main")).to_be_hidden()
+        await page.get_by_label("Admin token").fill("a/guess")
+        await page.keyboard.press("Enter")
+        await expect(page.get_by_role("alert")).to_contain_text("wrong")
+        await page.get_by_label("Admin token").fill("the-token")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("#replicas")).to_contain_text(replica.name)
+        await page.reload()
+        await expect(page.locator("#replicas")).to_contain_text(replica.name)
+        await expect(page.locator("#sign-in")).to_be_hidden()
+        assert "the-token" not in page.url

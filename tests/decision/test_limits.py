@@ -69,6 +69,7 @@ async def test_tokens_are_reserved_at_admission_and_settled_for_what_was_used():
     first = await rig.ask(max_tokens=300, n=2)
     assert rig.used() == (1, first.parsed.prompt.tokens + 600)
     assert not await rig.served(1, max_tokens=500)
+    first.body_parts()
     first.saw_usage(Usage(20, 16, 5))
     first.settle()
     assert rig.used() == (1, 25)

@@ -27,7 +27,10 @@ async def meter(tmp_path):
 
     async def run(api, chunks, status=200, is_stream=True, **fields):
         """Gives what the client got, and the record."""
-        body = chat("air", **{"stream": is_stream, "prompt": "air", "input": "air", **fields})
+        body = chat(
+            "air",
+            **{"stream": is_stream, "prompt": "air", "input": "air", "max_tokens": 100, **fields},
+        )
         decision = await rig.decide(body, path=PATHS[api])
         run.sent = json.loads(b"".join(decision.body_parts()))
         metering = Metering(decision, is_stream)
@@ -57,7 +60,7 @@ async def test_the_counts_are_the_engines_wherever_the_stream_is_cut(meter, api)
         passed, record = await meter(api, pieces(STREAMS[api], size))
         assert passed == expected
         assert (record.reported_tokens, record.cached, record.output) == USAGE[api]
-        assert record.used()[2] is False and record.status == 200
+        assert record.bill == (*USAGE[api], False) and record.status == 200
 
 
 @pytest.mark.virtual_time
@@ -81,7 +84,7 @@ async def test_usage_that_arrives_in_a_read_of_its_own_is_withheld_too(stack):
 async def test_lines_may_end_in_crlf(meter):
     passed, record = await meter("chat", pieces(STREAMS["chat"].replace(b"\n", b"\r\n"), 50))
     assert b"usage" not in passed and passed.endswith(b"}\r\n\r\ndata: [DONE]\r\n\r\n")
-    assert record.used() == (43, 8, False)
+    assert record.bill == (43, 32, 8, False)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +107,7 @@ async def test_usage_that_the_replica_forces_on_every_client_is_left_alone(meter
     beside = b'"usage":{"prompt_tokens":43,"completion_tokens":1},"choices":[{'
     forced = [event.replace(b'"choices":[{', beside) for event in events("chat")]
     passed, record = await meter("chat", forced)
-    assert passed == b"".join(forced) and record.used() == (43, 8, False)
+    assert passed == b"".join(forced) and record.bill == (43, 32, 8, False)
 
 
 async def test_generated_text_cannot_pose_as_usage_or_as_the_end(meter):
@@ -119,9 +122,40 @@ async def test_generated_text_cannot_pose_as_usage_or_as_the_end(meter):
 )
 async def test_an_abandoned_stream_is_an_estimate_from_its_events(meter, api, opening):
     _, record = await meter(api, events(api)[: opening + 5], status=None)
-    prompt, output, is_estimate = record.used()
+    prompt, _, output, is_estimate = record.bill
     assert (record.status, output, is_estimate) == (499, 5, True)
     assert prompt == (43 if api == "messages" else record.tokens) > 0
+
+
+async def test_one_long_event_does_not_stand_for_the_others(meter):
+    role, token, *_ = events("chat")
+    call = b'"tool_calls":[{"function":{"arguments":"%b"}}]' % (b" word" * 400)
+    stream = [role, *[token] * 600, token.replace(b'"content":"The"', call)]
+    for most, expected in ((2000, 1000), (700, 700)):
+        _, record = await meter("chat", stream, status=None, max_tokens=most)
+        assert record.bill.output == expected
+
+
+async def test_a_limit_that_vllm_ignores_does_not_cap_the_bill(meter):
+    _, record = await meter("completions", events("completions")[:5], None, max_completion_tokens=1)
+    assert record.bill.output == 5
+
+
+async def test_an_echoed_prompt_is_no_output(meter):
+    token = events("completions")[0]
+    stream = [token.replace(b" the", b" a" * 50), token]
+    _, record = await meter("completions", stream, status=None, echo=True)
+    assert record.bill.output == 2
+
+
+async def test_an_event_with_no_end_is_not_withheld_for_ever(tmp_path):
+    rig = Decisions(usage_log=tmp_path / "usage.jsonl")
+    rig.set_servers(a=1)
+    metering = Metering(await rig.decide(chat("air", stream=True)), is_stream=True)
+    assert metering.feed(b"data: ") == b""
+    passed = sum(len(metering.feed(b"x" * 1000)) for _ in range(1000))
+    assert passed > 980_000 and len(metering.ending) < 70_000
+    rig.router.usage_log.close()
 
 
 async def test_the_estimate_allows_for_several_tokens_in_an_event(meter):
@@ -133,17 +167,17 @@ async def test_the_estimate_allows_for_several_tokens_in_an_event(meter):
 @pytest.mark.parametrize("api", PATHS)
 async def test_a_hang_up_after_the_last_event_is_a_completed_request(meter, api):
     _, record = await meter(api, events(api), status=None)
-    assert (record.status, record.used()) == (200, (USAGE[api][0], USAGE[api][2], False))
+    assert (record.status, record.bill) == (200, (*USAGE[api], False))
 
 
 async def test_a_stream_that_ends_in_an_error_does_not_pass_its_opening_counts_for_exact(meter):
     error = b'event: error\ndata: {"type":"error","error":{"type":"api_error"}}\n\n'
     _, record = await meter("messages", [b"".join(events("messages")[:5]), error])
-    assert (record.status, record.used()[0], record.used()[2]) == (500, 43, True)
+    assert (record.status, record.bill.prompt, record.bill.is_estimate) == (500, 43, True)
 
 
 @pytest.mark.parametrize("is_stream", [True, False])
 async def test_a_long_field_after_the_usage_does_not_hide_it(meter, is_stream):
     last = events("responses")[-1].replace(b'"user":null', b'"user":"%b"' % (b"x" * 500_000))
     _, record = await meter("responses", pieces(last, 30_000), is_stream=is_stream)
-    assert record.used() == (43, 8, False)
+    assert record.bill == (43, 32, 8, False)

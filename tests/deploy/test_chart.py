@@ -62,6 +62,10 @@ def test_lint_passes():
         (f"{PICKER},picker.failureMode=FailOpen,tenants.existingSecret=t", "must be FailClose"),
         (f"{PICKER},vllm.namespace=models", "share a namespace"),
         (f"{PICKER},networkPolicy.enabled=true", "gatewayFrom"),
+        (f"{PICKER},tenants.existingSecret=t", "only the gateway may ask it"),
+        (f"{PICKER},config.tenants_file=t", "only the gateway may ask it"),
+        (f"{PICKER},vllm.apiKeySecret.name=k", "only the gateway may ask it"),
+        ("config.admin_token=x", "would be stored in a ConfigMap"),
     ],
 )
 def test_a_mistake_in_the_values_is_named(setting, message):
@@ -84,8 +88,40 @@ def test_the_admin_port_is_never_exposed():
 
 def test_with_existing_secrets_rendering_is_repeatable():
     own = "tenants.existingSecret=t,saltSecret.existingSecret=s,redis.existingSecret=r"
+    own += ",adminToken.existingSecret=a"
     assert render(own) == render(own)
     assert not any(kind == "Secret" for kind, _ in render(own))
+
+
+@pytest.mark.parametrize(
+    "closed", [f"{FROM},networkPolicy.enabled=true", "picker.tlsSecret=t,picker.verifyGateway=true"]
+)
+def test_either_way_of_closing_the_picker_will_do(closed):
+    assert ("Service", "warmroute-picker") in render(PICKER, "tenants.existingSecret=t", closed)
+
+
+def test_the_routers_get_a_generated_admin_token():
+    objects = render()
+    env = pods_in(objects)[0]["spec"]["containers"][0]["env"]
+    (source,) = (
+        v["valueFrom"]["secretKeyRef"] for v in env if v["name"] == "WARMROUTE_ADMIN_TOKEN"
+    )
+    token = objects["Secret", source["name"]]["data"][source["key"]]
+    assert len(token) > 40 and token not in str(render())
+
+
+def test_certificates_for_callers_and_for_replicas_are_mounted_where_the_config_says(tmp_path):
+    objects = render(
+        "tls.existingSecret=ours,vllm.tls.existingSecret=theirs",
+        "vllm.tls.serverName=vllm.internal,vllm.tls.clientCertificate=true",
+    )
+    settings, pod = settings_of(objects, tmp_path), pods_in(objects)[0]["spec"]
+    secrets = {v["name"]: v["secret"]["secretName"] for v in pod["volumes"] if "secret" in v}
+    at = {m["mountPath"]: secrets.get(m["name"]) for m in pod["containers"][0]["volumeMounts"]}
+    upstream = settings.upstream_tls
+    files = settings.tls.cert_file, settings.tls.key_file, upstream.ca_file, upstream.key_file
+    assert [at[str(file.parent)] for file in files] == ["ours", "ours", "theirs", "theirs"]
+    assert (settings.kubernetes.scheme, upstream.server_name) == ("https", "vllm.internal")
 
 
 def test_an_external_redis_replaces_the_bundled_one(warmroute, tmp_path):

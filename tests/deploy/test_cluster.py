@@ -1,6 +1,7 @@
 """The chart and discovery, against a real API server."""
 
 import asyncio
+import base64
 import json
 import random
 from pathlib import Path
@@ -91,9 +92,8 @@ def test_the_chart_installs_and_upgrades_with_no_warning_and_keeps_its_secrets(c
     assert not may("delete", "endpointslices", *here) and not may("get", "secrets", *here)
 
 
-@pytest.mark.parametrize("keep", ["--reset-then-reuse-values", "--reuse-values"])
-def test_an_upgrade_from_the_released_chart_changes_nothing_that_runs(cluster, tmp_path, keep):
-    here = ("-n", cluster.namespace(keep.strip("-")))
+def test_an_upgrade_from_the_released_chart_keeps_its_secrets_and_objects(cluster, tmp_path):
+    here = ("-n", cluster.namespace("upgrade"))
     route = {"httpRoute": {"enabled": True, "parentRefs": [{"name": "web"}]}}
     cluster.helm("install", "warmroute", RELEASED, *values(tmp_path, EVERYTHING | route)[1:], *here)
 
@@ -102,17 +102,18 @@ def test_an_upgrade_from_the_released_chart_changes_nothing_that_runs(cluster, t
         ours = "app.kubernetes.io/instance=warmroute"
         found = json.loads(cluster.kubectl("get", kinds, "-l", ours, "-ojson", *here))["items"]
         return {
-            (item["kind"], item["metadata"]["name"]): [
-                item["metadata"]["uid"],
-                *map(item.get, ("spec", "data", "rules", "subjects")),
-            ]
+            (item["kind"], item["metadata"]["name"]): (item["metadata"]["uid"], item.get("data"))
             for item in found
         }
 
     before = state()
-    cluster.helm("upgrade", "warmroute", CHART, keep, *here)
+    # It would keep the old chart's defaults too, which have no security contexts.
+    assert cluster.run("helm", "upgrade", "warmroute", CHART, "--reuse-values", *here).returncode
+    cluster.helm("upgrade", "warmroute", CHART, "--reset-then-reuse-values", *here)
     assert {("Secret", "warmroute-salt"), ("Deployment", "warmroute")} < before.keys()
-    assert state() == before
+    assert (after := state()).items() > before.items() and ("Secret", "warmroute-admin") in after
+    cluster.helm("upgrade", "warmroute", CHART, "--reuse-values", *here)
+    assert state() == after
 
 
 async def is_streamed(http, url, host):
@@ -156,7 +157,10 @@ async def test_the_chart_carries_streams_by_ingress_by_route_and_as_a_picker(
                 await carries_streams(url, host)
 
         # Traefik does not serve InferencePools, so Envoy is set up by hand from what the chart made.
-        picking = ("--set", "picker.enabled=true,picker.podLabels.app=vllm")
+        closed = (
+            "networkPolicy.enabled=true,networkPolicy.gatewayFrom[0].podSelector.matchLabels.a=b"
+        )
+        picking = ("--set", "picker.enabled=true,picker.podLabels.app=vllm", "--set", closed)
         await asyncio.to_thread(cluster.helm, "upgrade", "warmroute", *release, *picking, *here)
         await until(lambda: kubelet.exit_codes, seconds=90)
         (picker,) = await until(lambda: kubelet.ready_addresses("warmroute-picker"))
@@ -195,8 +199,12 @@ async def test_scaling_and_rolling_restarts_under_streaming_load_fail_no_request
     async def routers_see(http, count):
         pods = (await kubelet.api("pods?labelSelector=app%3Dvllm"))["items"]
         expected = {f"pool/{pod['metadata']['name']}" for pod in pods}
+        token = base64.b64decode(
+            (await kubelet.api("secrets/warmroute-admin"))["data"]["admin-token"]
+        )
         for address in list(routers):
-            async with http.get(f"http://{address}:9000/fleet") as reply:
+            login = client.bearer(token.decode())
+            async with http.get(f"http://{address}:9000/fleet", headers=login) as reply:
                 view = await reply.json()
             if {r["name"] for r in view["replicas"] if r["healthy"]} != expected or view[
                 "redis"

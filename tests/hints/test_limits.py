@@ -5,6 +5,7 @@ import asyncio
 import msgspec
 import pytest
 
+from router.api.errors import ApiError
 from router.api.usage import Usage
 from router.hints import client, limits
 from tests.hints.test_access import USER
@@ -24,7 +25,6 @@ def redis(tmp_path):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A busy machine is no slow Redis, and no dead router."""
-    monkeypatch.setattr(limits, "_PATIENT_TURNS", 6000)
     monkeypatch.setattr(limits, "SILENT_FOR_S", 60)
     for module in (limits, client):
         monkeypatch.setattr(module, "TIMEOUT_S", 60)
@@ -91,23 +91,29 @@ async def test_a_router_that_starts_knows_the_last_minute_and_one_that_stops_fre
     assert await second.served(10) == 3
 
 
-async def test_each_router_holds_the_limit_alone_while_redis_is_away(routers, redis, caplog):
-    first, second = await routers(2, requests_per_minute=10)
+async def test_each_router_keeps_to_its_share_while_redis_is_away(routers, redis, caplog):
+    rigs = first, second = await routers(2, requests_per_minute=20)
     redis.kill()
-    await until(lambda: first.ledger.routers == second.ledger.routers == 1)
+    await until(lambda: first.ledger.is_cut_off and second.ledger.is_cut_off)
+    assert (await first.served(15), await second.served(15)) == (10, 10)
+    assert "keeps to its share" in caplog.text
+    with pytest.raises(ApiError) as refused:
+        await first.ask()
+    assert int(refused.value.headers["Retry-After"]) > 30
+    for rig in rigs:
+        rig.ledger._epoch += 61
     assert (await first.served(15), await second.served(4)) == (10, 4)
-    assert "this router holds limits alone" in caplog.text
+
+
+async def test_limits_are_shared_again_when_redis_is_back(routers, redis):
+    first, second = await routers(2, requests_per_minute=20)
+    redis.kill()
+    await until(lambda: first.ledger.is_cut_off and second.ledger.is_cut_off)
+    assert await first.served(4) == 4
     await asyncio.to_thread(redis.start)
-    await until(lambda: second.used()[0] == 14)
-
-
-async def test_a_frozen_redis_does_not_hold_a_router_to_its_share(routers, redis, monkeypatch):
-    first, _ = await routers(2, requests_per_minute=10)
-    redis.freeze()
-    assert await first.served(15) == 5
-    monkeypatch.setattr(limits, "_PATIENT_TURNS", 2)
-    await until(lambda: first.ledger.routers == 1)
-    assert first.router.limit_sharing.is_up and await first.served(15) == 5
+    await until(lambda: second.used()[0] == 4 and not second.ledger.is_cut_off)
+    while second.used()[0] < 20:
+        await until(lambda: second.served(20))
 
 
 async def test_a_peers_wrong_clock_and_bad_entries_do_no_harm(routers, redis):

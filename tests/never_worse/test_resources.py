@@ -2,20 +2,14 @@
 
 import asyncio
 import json
-import sys
 
-import brotli
 import pytest
 from aiohttp import web
 
 from router.lab.workloads.words import text_of
 from tests.rig.faults import cut_long_json
+from tests.rig.packers import PACKERS
 from tests.rig.stack import CHAT, TENANTS, TOKEN, chat, key, open_stream, until
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 LIMITS = {"body_bytes": 100_000, "buffered_bytes": 200_000}
 
@@ -63,9 +57,10 @@ async def test_with_no_tenants_bodies_that_were_sent_make_room_for_more(stack):
     assert {reply.status for reply in await asyncio.gather(*calls)} == {200}
 
 
-@pytest.mark.parametrize(("name", "compress"), [("zstd", zstd.compress), ("br", brotli.compress)])
-async def test_compressed_bodies_are_served_within_the_limit(stack, replica, name, compress):
-    router, headers = await stack.router([replica], limits=LIMITS), {"Content-Encoding": name}
+@pytest.mark.parametrize("name", PACKERS)
+async def test_compressed_bodies_are_served_within_the_limit(stack, replica, name):
+    router, compress = await stack.router([replica], limits=LIMITS), PACKERS[name]
+    headers = {"Content-Encoding": name.split()[0]}
     body = json.dumps(chat(1)).encode()
     assert (await router.post(compress(body), headers=headers)).status == 200
     assert replica.seen[-1][2] == body

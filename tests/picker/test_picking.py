@@ -6,15 +6,14 @@ import json
 
 import aiohttp
 import anthropic
-import brotli
 import openai
 from aiohttp import web
 
 from router.lab.engine.replica import MODEL
 from router.picker.call import Call
-from router.picker.upload import zstd
 from tests.decision.test_holding import crowd
 from tests.rig.envoy import SUBSET_HEADER
+from tests.rig.packers import PACKERS
 from tests.rig.stack import CHAT, TENANTS, TOKEN, chat, key, open_stream, until
 
 
@@ -166,12 +165,24 @@ async def test_large_and_compressed_bodies_arrive_whole(gateway):
 
     replica.fault = echo
     body = json.dumps(chat(1, padding="é" * 200_000)).encode()
-    packers = {"identity": bytes, "gzip": gzip.compress, "zstd": zstd.compress}
-    packers["br"] = lambda data: brotli.compress(data, quality=1)
-    for encoding, pack in packers.items():
-        reply = await router.post(pack(body), f"{CHAT}?a=b", {"Content-Encoding": encoding})
+    for encoding, pack in ({"identity": bytes} | PACKERS).items():
+        reply = await router.post(
+            pack(body), f"{CHAT}?a=b", {"Content-Encoding": encoding.split()[0]}
+        )
         assert reply.body == body, encoding
     assert replica.seen[-1][0] == f"{CHAT}?a=b"
+
+
+async def test_a_prefix_that_the_gateway_takes_off_later_is_no_part_of_the_route(stack, own_envoy):
+    replica, picker = await stack.replica(), {"port": 0, "path_prefixes": ["/a", "/a/my-model/"]}
+    router = await stack.router([replica], picker=picker, tenants=TENANTS)
+    router, _ = own_envoy(router, tls={}, stripped="/a/my-model")
+    assert (await router.post(chat(1), f"/a/my-model{CHAT}", key("acme"))).status == 200
+    assert replica.seen[-1][0] == CHAT and b"cache_salt" in replica.seen[-1][2]
+    for path in (f"/a/my-model2{CHAT}", "/a/my-model/reset_prefix_cache"):
+        assert (await router.post(chat(1), path, key("acme"))).json["error"][
+            "code"
+        ] == "unknown_route"
 
 
 async def test_a_request_that_ends_in_trailers_is_served(stack, own_envoy):

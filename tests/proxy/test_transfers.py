@@ -6,8 +6,11 @@ import time
 import pytest
 from aiohttp import web
 
+from router.decision.transfers import Transfers
+from router.fleet.transfer_canary import TransferCanary
 from router.lab.engine.replica import MODEL
 from router.lab.workloads.words import text_of
+from router.proxy.connections import Connections
 from tests.rig.connectors import Cluster
 from tests.rig.stack import CHAT, TENANTS, chat, key, until
 
@@ -219,6 +222,26 @@ async def test_parameters_that_a_frozen_prefiller_held_back_are_never_used(clust
     assert outcomes(router) == {"split silent": 1, "split done": 1}
 
 
+@pytest.mark.parametrize("during", ["the prefill", "connecting to the decoder"])
+async def test_parameters_are_not_used_after_the_router_itself_has_stood_still(
+    cluster, pair, monkeypatch, during
+):
+    async def slow_connect(self, server):
+        await asyncio.sleep(10 if server.name == decoder.name and not decoder.bodies else 0)
+        return await connect(self, server)
+
+    (prefiller, decoder), connect = pair, Connections.open
+    router = await cluster.router(pair)
+    monkeypatch.setattr(Transfers, "_watch", lambda *_: None)  # it gets no turn in such a stall
+    if during == "the prefill":
+        prefiller.after_prefill = prefiller.thawed.clear
+        asyncio.get_running_loop().call_later(4, prefiller.thawed.set)
+    else:
+        monkeypatch.setattr(Connections, "open", slow_connect)
+    assert (await router.post(long(1))).status == 200
+    assert len(prefiller.bodies) == 1 and decoder.params == [None]
+
+
 async def test_a_slow_prefill_is_waited_for(cluster):
     pair = await cluster.replica("prefill", step_s=8), await cluster.replica("decode")
     router = await cluster.router(pair, {"health": {"interval_s": 5}})
@@ -292,6 +315,19 @@ async def test_replicas_that_render_chats_differently_are_not_paired(cluster, pa
     assert (await router.post(long(1))).status == 200
     assert not pair[0].bodies
     assert "give both the same template" in caplog.text
+
+
+@pytest.mark.parametrize("tenants", [{"tenants": TENANTS}, {}], ids=["salted", "open"])
+async def test_a_salted_prompt_is_not_split_until_the_canary_has_passed_its_source(
+    cluster, pair, monkeypatch, tenants
+):
+    async def undecided(*_):
+        return False
+
+    monkeypatch.setattr(TransferCanary, "_judge", undecided)
+    router = await cluster.router(pair, tenants)
+    assert (await router.post(long(1), headers=key("acme"))).status == 200
+    assert outcomes(router) == ({} if tenants else {"split done": 1})
 
 
 async def test_the_canary_closes_a_split_path_that_leaks(cluster, pair, caplog):

@@ -33,7 +33,7 @@ class Decisions:
 
     async def decide(self, body, headers=None, path=CHAT):
         async def read_body(buffer):
-            buffer.add(json.dumps(body).encode())
+            buffer.add(body if isinstance(body, bytes) else json.dumps(body).encode())
 
         record = Record("id", time.monotonic())
         return await self.decider.decide(Request(ROUTES[path], headers or {}, read_body, record))

@@ -78,10 +78,18 @@ def _policy(name, kind, **fields):
 
 
 def configuration(
-    port, picker, replicas, tls=None, body_mode="FULL_DUPLEX_STREAMED", hooks=True, retries=True
+    port,
+    picker,
+    replicas,
+    tls=None,
+    body_mode="FULL_DUPLEX_STREAMED",
+    hooks=True,
+    retries=True,
+    stripped="",
 ):
     """`tls` is Envoy's `common_tls_context`; an empty one accepts any certificate. `hooks` adds the
-    filter that lets a test name a subset, or have Envoy refuse a request."""
+    filter that lets a test name a subset, or have Envoy refuse a request. The route takes
+    `stripped` off the start of a path."""
     ext_proc = _typed(
         "ext_proc",
         "filters.http.ext_proc.v3.ExternalProcessor",
@@ -101,6 +109,8 @@ def configuration(
         "lua", "filters.http.lua.v3.Lua", default_source_code={"inline_string": _SUBSET_FROM_HEADER}
     )
     route = {"cluster": "pool", "timeout": "0s"}
+    if stripped:
+        route["regex_rewrite"] = {"pattern": {"regex": f"^{stripped}/"}, "substitution": "/"}
     if retries:
         route["retry_policy"] = {"retry_on": "connect-failure", "num_retries": 2}
     hosts = [

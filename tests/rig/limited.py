@@ -31,6 +31,7 @@ class Limited(Decisions):
             except ApiError as error:
                 assert error.code == "rate_limit_exceeded"
             else:
+                decision.body_parts()
                 decision.saw_usage(usage)
                 decision.settle()
                 served += 1

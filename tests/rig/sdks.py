@@ -9,10 +9,16 @@ APIS = ("chat", "completions", "responses", "messages")
 
 
 class Sdks:
-    def __init__(self, stack, url, key="acme-key", **options):
+    def __init__(self, stack, url, key="acme-key", trust=True, **options):
         options = {"api_key": key, "max_retries": 0, **options}
-        self.openai = openai.AsyncOpenAI(base_url=f"{url}/v1", **options)
-        self.anthropic = anthropic.AsyncAnthropic(base_url=url, **options)
+        self.openai = openai.AsyncOpenAI(
+            base_url=f"{url}/v1",
+            http_client=openai.DefaultAsyncHttpxClient(verify=trust),
+            **options,
+        )
+        self.anthropic = anthropic.AsyncAnthropic(
+            base_url=url, http_client=anthropic.DefaultAsyncHttpxClient(verify=trust), **options
+        )
         stack.push_async_callback(self.openai.close)
         stack.push_async_callback(self.anthropic.close)
 

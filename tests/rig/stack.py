@@ -128,8 +128,8 @@ class Running:
     async def get(self, path, headers=None):
         return await self.post(None, path, headers, "GET")
 
-    async def admin(self, path):
-        async with self.http.get(self.admin_url + path) as reply:
+    async def admin(self, path, headers=None):
+        async with self.http.get(self.admin_url + path, headers=headers) as reply:
             return Reply(reply, await reply.read())
 
     async def metric(self, name, **labels):

@@ -160,6 +160,25 @@ async def test_lines_wait_out_a_full_disk_and_none_is_torn_or_doubled(
     assert (ids(file), log.lost) == (list(range(is_rotated, 5)), 0)
 
 
+async def test_routers_that_share_a_file_lose_nothing_to_a_disk_that_fills_within_a_line(
+    file, monkeypatch
+):
+    def write_what_fits(descriptor, data):
+        if descriptor == first._descriptor and (data := data[: room - file.stat().st_size]) == b"":
+            raise OSError(28, "No space left on device")
+        return really_write(descriptor, data)
+
+    first, second, room, really_write = UsageLog(file), UsageLog(file), 300, os.write
+    monkeypatch.setattr(os, "write", write_what_fits)
+    write(first, range(3))
+    await until(lambda: "No space" in first.problem)
+    write(second, range(3, 6))
+    second.close()
+    room = 1 << 20
+    first.close()
+    assert sorted(ids(file)) == list(range(6))
+
+
 def test_memory_for_waiting_lines_is_bounded_and_the_loss_is_counted(monkeypatch):
     monkeypatch.setattr(usage_log, "BATCH_GAP_S", 60)
     monkeypatch.setattr(usage_log, "MAX_WAITING_LINES", 3)

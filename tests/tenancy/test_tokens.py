@@ -1,5 +1,6 @@
 """Sign-in. A real provider issues the tokens under --system; tokens that none would are made here."""
 
+import asyncio
 import base64
 import contextlib
 import hmac
@@ -25,7 +26,7 @@ from router.tenancy.reloading import Tenants
 from tests.rig import ROOT, TOOLS
 from tests.rig.programs import program
 from tests.rig.sdks import Sdks
-from tests.rig.stack import TENANTS, key, until
+from tests.rig.stack import TENANTS, chat, key, until
 
 ISSUER = "https://id.example.com"
 OIDC = {"issuer": ISSUER, "audience": "warmroute", "algorithms": "ES256,RS256"}
@@ -177,9 +178,15 @@ def test_a_key_with_no_algorithm_or_name_may_sign_with_any_that_is_pinned(tenant
 
 @pytest.mark.parametrize(
     ("name", "claims"),
-    [("org.id", {"org": {"id": ["bolt"]}}), ("https://a.example/org", {"https://a.example/org": "bolt"})],
+    [
+        ("org.id", {"org": {"id": ["bolt"]}}),
+        ("https://a.example/org", {"https://a.example/org": "bolt"}),
+        ("kubernetes.io.namespace", {"kubernetes.io": {"namespace": "bolt"}, "kubernetes": {}}),
+        ("organization", {"organization": {"bolt": {"id": "42"}}}),
+        ("groups", {"groups": ["Everyone", "bolt"], "sub": 7}),
+    ],
 )  # fmt: skip
-def test_a_claim_may_be_nested_or_named_by_a_url(tenants, name, claims):
+def test_the_tenant_is_found_as_each_provider_names_it(tenants, name, claims):
     assert tenants({"tenant_claim": name}).identify(bearer(token(**claims)), None).tenant == "bolt"
 
 
@@ -204,33 +211,39 @@ def test_unlisted_tenants_get_the_defaults_and_a_cache_each(tenants):
     assert found.identify({"X-Warmroute-Tenant": "dora"}, "192.0.2.2") is None
 
 
-async def test_keys_follow_the_provider_and_outlast_it(stack, monkeypatch, caplog):
+@pytest.mark.virtual_time
+async def test_keys_follow_the_provider_and_outlast_it(stack, caplog):
     async def keys(request):
         assert "Authorization" not in request.headers
-        return web.json_response({"keys": serving}, status=200 if serving else 500)
+        fetches.append(time.monotonic())
+        return web.json_response({"keys": serving}, status=500 if serving is None else 200)
 
-    def status(signer):
-        try:
-            return router.app.tenants.identify(bearer(tokens[signer]), None) and 200
-        except ApiError as error:
-            return error.status
+    async def statuses(signer, count=1):
+        calls = (router.post(chat("air"), headers=bearer(token(signer))) for _ in range(count))
+        return {reply.status for reply in await asyncio.gather(*calls)}
 
-    for name in ("SHORTEST_GAP_S", "_RETRY_S"):
-        monkeypatch.setattr(provider, name, 0.01)
     (app := web.Application()).router.add_get("/keys", keys)
-    serving, tokens = [], {name: token(name) for name in KEYS}
+    serving, fetches = None, []
     oidc = OIDC | {"jwks_url": f"{await stack.serve(app)}/keys"}
-    router = await stack.router([], False, oidc=oidc, tenants=TENANTS, upstream_api_key="k")
-    await until(lambda: router.metric("sign_in_failing"))
-    assert status("old") == 503 and "/keys answers 500" in caplog.text
+    replicas = [await stack.replica()]
+    router = await stack.router(replicas, oidc=oidc, tenants=TENANTS, upstream_api_key="k")
+    assert await router.metric("sign_in_failing") and "/keys answers 500" in caplog.text
+    assert await statuses("old") == {503}
     serving = [published("old")]
-    await until(lambda: status("old") == 200)
+    await asyncio.sleep(5)
+    assert await statuses("old") == {200}
+
+    serving = None
+    assert (await statuses("old"), await statuses("new")) == ({200}, {503})
     serving = [published("new")]
-    await until(lambda: status("new") == 200)
-    assert status("old") == 401
+    assert (await statuses("new", 10), await statuses("old")) == ({200}, {401})
+
+    fetches.clear()
+    assert await statuses("old", 200) == {401, 503} and len(fetches) <= 2
+
     serving = []
-    await until(lambda: status("old") and router.app.signing_keys.problem)
-    assert status("new") == 200
+    await asyncio.sleep(provider.REFRESH_S + 2)
+    assert await statuses("new") == {401} and "no token passes" in caplog.text
 
 
 @pytest.mark.parametrize(

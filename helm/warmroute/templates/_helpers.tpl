@@ -73,6 +73,37 @@ valueFrom:
     key: {{ .Values.redis.key }}
 {{- end }}
 
+{{/* The name and key of the Secret, as a secretKeyRef. */}}
+{{- define "warmroute.adminToken" -}}
+name: {{ (.Values.adminToken).existingSecret | default (printf "%s-admin" (include "warmroute.name" .)) | quote }}
+key: {{ (.Values.adminToken).key | default "admin-token" | quote }}
+{{- end }}
+
+{{/* Each Secret that the routers read as files, by its folder under /etc/warmroute. */}}
+{{- define "warmroute.mountedSecrets" -}}
+tenants: {{ include "warmroute.tenantsSecret" . | quote }}
+picker: {{ .Values.picker.enabled | ternary .Values.picker.tlsSecret "" | quote }}
+tls: {{ (.Values.tls).existingSecret | default "" | quote }}
+vllm: {{ (.Values.vllm.tls).existingSecret | default "" | quote }}
+{{- end }}
+
+{{- define "warmroute.scheme" -}}
+{{- if or (.Values.tls).existingSecret .Values.config.tls }}https{{ else }}http{{ end -}}
+{{- end }}
+
+{{- define "warmroute.upstreamTls" -}}
+{{- if .existingSecret }}
+ca_file: /etc/warmroute/vllm/ca.crt
+{{- end }}
+{{- with .serverName }}
+server_name: {{ quote . }}
+{{- end }}
+{{- if .clientCertificate }}
+cert_file: /etc/warmroute/vllm/tls.crt
+key_file: /etc/warmroute/vllm/tls.key
+{{- end }}
+{{- end }}
+
 {{/* Takes the root, a Secret's name and a key. Gives what the cluster holds, or a new value. */}}
 {{- define "warmroute.keptSecret" -}}
 {{- $held := lookup "v1" "Secret" (first .).Release.Namespace (index . 1) -}}
@@ -143,6 +174,13 @@ client_ca_file: /etc/warmroute/picker/ca.crt
 {{- end -}}
 {{- if .Values.picker.enabled -}}
 {{- $_ := set $config "picker" (include "warmroute.picker" . | fromYaml) -}}
+{{- end -}}
+{{- if (.Values.tls).existingSecret -}}
+{{- $_ := set $config "tls" (dict "cert_file" "/etc/warmroute/tls/tls.crt" "key_file" "/etc/warmroute/tls/tls.key") -}}
+{{- end -}}
+{{- with include "warmroute.upstreamTls" (.Values.vllm.tls | default dict) | fromYaml -}}
+{{- $_ := set $config "upstream_tls" . -}}
+{{- $_ := set $kubernetes "scheme" "https" -}}
 {{- end -}}
 {{- if .Values.tokenizer.volume -}}
 {{- $_ := set $config "tokenizer" (clean (printf "/etc/warmroute/tokenizer/%s" .Values.tokenizer.subPath)) -}}

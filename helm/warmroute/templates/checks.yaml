@@ -13,7 +13,8 @@
 {{- if or (ne (.Values.vllm.namespace | default .Release.Namespace) .Release.Namespace) (contains "/" .Values.vllm.service) }}
 {{- fail "An InferencePool, its picker and its pods share a namespace: install the chart in vLLM's." }}
 {{- end }}
-{{- if and (eq (toString $picker.failureMode) "FailOpen") (or (include "warmroute.hasTenants" .) .Values.config.tenants_file) }}
+{{- $hasTenants := or (include "warmroute.hasTenants" .) .Values.config.tenants_file }}
+{{- if and (eq (toString $picker.failureMode) "FailOpen") $hasTenants }}
 {{- fail "With tenants, picker.failureMode must be FailClose: FailOpen forwards the caller's own salt." }}
 {{- end }}
 {{- if and $picker.tlsSecret (not $picker.tls) }}
@@ -25,12 +26,18 @@
 {{- if and .Values.networkPolicy.enabled (not .Values.networkPolicy.gatewayFrom) }}
 {{- fail "Set networkPolicy.gatewayFrom to your gateway's pods, or they reach neither the picker nor vLLM." }}
 {{- end }}
+{{- if and (or $hasTenants .Values.vllm.apiKeySecret.name) (not (or $picker.verifyGateway .Values.networkPolicy.enabled)) }}
+{{- fail "The picker's answers hold salts and vLLM's key, so only the gateway may ask it. Set networkPolicy.enabled and networkPolicy.gatewayFrom, or picker.verifyGateway and picker.tlsSecret." }}
+{{- end }}
 {{- if pick (.Values.config.picker | default dict) "port" "health_port" }}
 {{- fail "The chart sets the ports in config.picker itself." }}
 {{- end }}
 {{- end }}
 {{- if and .Values.service.loadBalancerSourceRanges (ne .Values.service.type "LoadBalancer") }}
 {{- fail "service.loadBalancerSourceRanges restricts nothing unless service.type is LoadBalancer." }}
+{{- end }}
+{{- if and (.Values.vllm.tls).clientCertificate (not .Values.vllm.tls.existingSecret) }}
+{{- fail "vllm.tls.clientCertificate needs vllm.tls.existingSecret, with a tls.crt and a tls.key." }}
 {{- end }}
 {{- if and .Values.tenants.list .Values.tenants.existingSecret }}
 {{- fail "Set tenants.list or tenants.existingSecret, not both." }}
@@ -47,7 +54,7 @@
 {{- if and .Values.httpRoute.enabled (not .Values.httpRoute.parentRefs) }}
 {{- fail "Set httpRoute.parentRefs to your Gateway." }}
 {{- end }}
-{{- range list "tenants" "salt_secret" "previous_salt_secret" "upstream_api_key" "redis_password" }}
+{{- range list "tenants" "salt_secret" "previous_salt_secret" "upstream_api_key" "redis_password" "admin_token" }}
 {{- if hasKey $.Values.config . }}
 {{- fail (printf "config.%s would be stored in a ConfigMap; use the chart's Secret values for it." .) }}
 {{- end }}

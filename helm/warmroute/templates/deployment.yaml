@@ -1,5 +1,5 @@
 {{- $name := include "warmroute.name" . }}
-{{- $tenants := include "warmroute.tenantsSecret" . }}
+{{- $secrets := include "warmroute.mountedSecrets" . | fromYaml }}
 {{- $picker := .Values.picker }}
 apiVersion: apps/v1
 kind: Deployment
@@ -77,6 +77,9 @@ spec:
                 secretKeyRef: {{ toJson $secret }}
             {{- end }}
             {{- end }}
+            - name: WARMROUTE_ADMIN_TOKEN
+              valueFrom:
+                secretKeyRef: {{ include "warmroute.adminToken" . | fromYaml | toJson }}
             - {name: HF_HOME, value: /tmp/huggingface}
             {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           startupProbe:
@@ -96,11 +99,10 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/warmroute/config, readOnly: true}
             - {name: tmp, mountPath: /tmp}
-            {{- if $tenants }}
-            - {name: tenants, mountPath: /etc/warmroute/tenants, readOnly: true}
+            {{- range $folder, $secret := $secrets }}
+            {{- if $secret }}
+            - {name: {{ $folder }}, mountPath: /etc/warmroute/{{ $folder }}, readOnly: true}
             {{- end }}
-            {{- if and $picker.enabled $picker.tlsSecret }}
-            - {name: picker, mountPath: /etc/warmroute/picker, readOnly: true}
             {{- end }}
             {{- if .Values.tokenizer.volume }}
             - {name: tokenizer, mountPath: /etc/warmroute/tokenizer, readOnly: true}
@@ -112,15 +114,12 @@ spec:
             name: {{ $name }}
         - name: tmp
           emptyDir: {sizeLimit: 2Gi}
-        {{- if $tenants }}
-        - name: tenants
+        {{- range $folder, $secret := $secrets }}
+        {{- if $secret }}
+        - name: {{ $folder }}
           secret:
-            secretName: {{ $tenants }}
+            secretName: {{ quote $secret }}
         {{- end }}
-        {{- if and $picker.enabled $picker.tlsSecret }}
-        - name: picker
-          secret:
-            secretName: {{ $picker.tlsSecret }}
         {{- end }}
         {{- with .Values.tokenizer.volume }}
         - name: tokenizer

@@ -3,7 +3,9 @@ apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
   {{- include "warmroute.metadata" (list . "" "router") | nindent 2 }}
-  annotations: {{ toJson .Values.ingress.annotations }}
+  {{- $https := dict "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS" }}
+  {{- $own := eq (include "warmroute.scheme" .) "https" | ternary $https dict }}
+  annotations: {{ mergeOverwrite $own (.Values.ingress.annotations | default dict) | toJson }}
 spec:
   {{- with .Values.ingress.className }}
   ingressClassName: {{ . }}

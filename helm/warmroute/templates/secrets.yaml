@@ -19,6 +19,16 @@ metadata:
 data:
   {{ .Values.redis.key }}: {{ include "warmroute.keptSecret" (list . (printf "%s-redis" $name) .Values.redis.key) }}
 {{- end }}
+{{- if not (.Values.adminToken).existingSecret }}
+{{- $token := include "warmroute.adminToken" . | fromYaml }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "warmroute.metadata" (list . "-admin" "admin") | nindent 2 }}
+data:
+  {{ $token.key }}: {{ include "warmroute.keptSecret" (list . $token.name $token.key) }}
+{{- end }}
 {{- with .Values.tenants.list }}
 ---
 apiVersion: v1

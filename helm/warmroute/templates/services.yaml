@@ -16,6 +16,9 @@ spec:
     - name: http
       port: {{ .Values.service.port }}
       targetPort: http
+      {{- if eq (include "warmroute.scheme" .) "https" }}
+      appProtocol: https
+      {{- end }}
 ---
 # Apart from the API's Service, so that no LoadBalancer or Ingress can expose it.
 apiVersion: v1

@@ -94,7 +94,7 @@ class Traffic:
         tokens = {measure: defaultdict[str, int](int) for measure in _TOKENS}
         prompts, outputs, checked, cached = tokens.values()
         for record in records:
-            tenant, (prompt, output, _) = record.tenant, record.used()
+            tenant, (prompt, _, output, _) = record.tenant, record.bill
             prompts[tenant] += prompt
             outputs[tenant] += output
             if prompt and record.cached is not None:

@@ -7,12 +7,18 @@ from typing import Any
 import aiohttp
 
 from router.config.base import ConfigError
+from router.lab.bench.client import bearer
 
 
-async def fleet_view(http: aiohttp.ClientSession, admin_url: str) -> dict[str, Any]:
-    view = await get_json(http, f"{admin_url}/fleet")
+async def fleet_view(
+    http: aiohttp.ClientSession, admin_url: str, token: str | None
+) -> dict[str, Any]:
+    view = await get_json(http, f"{admin_url}/fleet", bearer(token))
     if not isinstance(view.get("replicas"), list):
-        raise ConfigError(f"--admin-url: {admin_url}/fleet does not answer as warmroute's does")
+        raise ConfigError(
+            f"--admin-url: {admin_url}/fleet does not answer as warmroute's does; "
+            "check the address, and WARMROUTE_ADMIN_TOKEN"
+        )
     return view
 
 

@@ -51,6 +51,7 @@ class Options:
     salted: bool = True
     replicas: tuple[str, ...] = ()
     admin_url: str | None = None
+    admin_token: str | None = None
     chat_template: Path | None = None
     label: str | None = None
     timeout_s: float = 300
@@ -63,7 +64,11 @@ async def run_bench(options: Options) -> Run:
     async with client.session(options.timeout_s) as http:
         headers = client.bearer(options.keys[0] if options.keys else None)
         model = options.model or await client.chat_model(http, options.url, headers)
-        view = await fleet_view(http, options.admin_url) if options.admin_url else {}
+        view = (
+            await fleet_view(http, options.admin_url, options.admin_token)
+            if options.admin_url
+            else {}
+        )
         replicas = await replicas_serving(http, model, options.replicas, view) or [options.url]
         manifest = await _describe(http, options, model, replicas, headers)
         manifest.policy = view.get("policy")

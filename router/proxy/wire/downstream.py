@@ -1,14 +1,9 @@
 """The client's side of the wire: its connection's state, and a reply written in one call."""
 
-import asyncio
 import socket
 import struct
-import time
 
 from aiohttp import HttpVersion11, web
-from aiohttp.http import HttpProcessingError
-
-BAD_PAYLOAD = (web.RequestPayloadError, HttpProcessingError)  # raised by reading a request's body
 
 
 class _Sent(web.StreamResponse):
@@ -58,27 +53,3 @@ def send_ok(request: web.BaseRequest, header_lines: bytes, body: bytes) -> bool:
     reply = b"HTTP/1.1 200 OK\r\n%bContent-Length: %d\r\n\r\n%b"
     transport.write(reply % (header_lines, len(body), body))
     return True
-
-
-class MuteConnections:
-    """Closes new connections that never finish their headers. aiohttp would give them the whole
-    keep-alive time."""
-
-    def __init__(self, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
-        self._heard: set[web.RequestHandler] = set()
-
-    def heard_from(self, request: web.BaseRequest) -> None:
-        self._heard.add(request.protocol)
-
-    async def run(self, server: web.Server) -> None:
-        deadlines: dict[web.RequestHandler, float] = {}
-        while True:
-            await asyncio.sleep(min(self._timeout_s, 2))
-            now, connections = time.monotonic(), set(server.connections)
-            self._heard &= connections
-            mute = connections - self._heard
-            deadlines = {c: deadlines.get(c, now + self._timeout_s) for c in mute}
-            for connection in mute:
-                if now > deadlines[connection]:
-                    connection.force_close()

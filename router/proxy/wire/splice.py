@@ -5,7 +5,7 @@ calls. Only whole HTTP chunks go this way, so the parser, which never sees them,
 """
 
 import re
-from collections import deque
+from collections.abc import Callable
 
 from aiohttp import web
 
@@ -16,13 +16,13 @@ _COMMENT = ord(":")
 
 
 class Splice:
-    __slots__ = ("_client", "_recent", "_salt", "_withheld", "events")
+    __slots__ = ("_client", "_note", "_salt", "_withheld", "events")
 
     def __init__(
-        self, request: web.BaseRequest, salt: bytes, withheld: bytes, recent: deque[bytes]
+        self, request: web.BaseRequest, salt: bytes, withheld: bytes, note: Callable[[bytes], None]
     ) -> None:
-        """Reads that hold `salt` or `withheld` are refused. The others are added to `recent`."""
-        self._client, self._salt, self._recent = request.protocol, salt, recent
+        """Reads that hold `salt` or `withheld` are refused. The others are given to `note`."""
+        self._client, self._salt, self._note = request.protocol, salt, note
         self._withheld = withheld
         self.events = 0
 
@@ -38,7 +38,7 @@ class Splice:
             return False
         transport.write(data)
         self.events += events
-        self._recent.append(data)
+        self._note(data)
         return True
 
 

@@ -6,7 +6,10 @@ import contextlib
 import pytest
 from aiohttp import web
 
-from router.proxy.wire.downstream import BAD_PAYLOAD, SENT, MuteConnections, is_backed_up, send_ok
+from router.proxy.wire.decoding import Decoder
+from router.proxy.wire.downstream import SENT, is_backed_up, send_ok
+from router.proxy.wire.listener import Listener, vouch_for
+from tests.rig.packers import PACKERS
 from tests.rig.stack import until
 
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
@@ -14,16 +17,19 @@ OK = b"HTTP/1.1 200 OK\r\n"
 
 
 @contextlib.asynccontextmanager
-async def downstream(handler):
-    server = web.Server(handler, handler_cancellation=True)
-    runner = web.ServerRunner(server, shutdown_timeout=0.01)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    reader, writer = await asyncio.open_connection(*runner.addresses[0])
+async def downstream(handler, timeout_s=60):
+    def vouched(request):
+        vouch_for(request)
+        return handler(request)
+
+    listener = Listener(vouched, 1024, 1024, timeout_s)
+    reader, writer = await asyncio.open_connection("127.0.0.1", await listener.open("127.0.0.1", 0))
+    sweeping = asyncio.create_task(listener.run())
     async with asyncio.timeout(20):
-        yield server, reader, writer
+        yield reader, writer
     writer.transport.abort()
-    await runner.cleanup()
+    sweeping.cancel()
+    await listener.close(0.01)
 
 
 async def test_aiohttp_adds_nothing_to_a_reply_that_we_wrote_and_keeps_the_connection():
@@ -31,7 +37,7 @@ async def test_aiohttp_adds_nothing_to_a_reply_that_we_wrote_and_keeps_the_conne
         assert send_ok(request, b"A: b\r\n", b"{}")
         return SENT
 
-    async with downstream(handler) as (_, reader, writer):
+    async with downstream(handler) as (reader, writer):
         for _ in range(2):
             writer.write(GET)
             assert await reader.readuntil(b"{}") == OK + b"A: b\r\nContent-Length: 2\r\n\r\n{}"
@@ -46,37 +52,28 @@ async def test_a_client_that_stops_reading_is_seen_to_be_backed_up():
         seen.extend([is_backed_up(request), send_ok(request, b"", b"")])
         return SENT
 
-    async with downstream(handler) as (_, _, writer):
+    async with downstream(handler) as (_, writer):
         writer.write(GET)
         assert await until(lambda: seen) == [False, True, False]
 
 
-async def test_a_body_that_belies_its_encoding_raises_one_of_the_listed_errors():
+@pytest.mark.parametrize("encoding", PACKERS)
+def test_a_bomb_is_decompressed_in_pieces_and_only_as_far_as_it_is_asked_for(encoding):
+    sizes = list(map(len, Decoder(encoding.split()[0]).pieces(PACKERS[encoding](bytes(8 << 20)))))
+    assert sum(sizes) == 8 << 20 and max(sizes) <= 1 << 20
+
+
+async def test_a_mute_connection_is_closed_and_one_that_is_vouched_for_is_kept():
     async def handler(request):
-        with pytest.raises(BAD_PAYLOAD):
-            await request.content.read()
-        return web.Response(status=400)
-
-    async with downstream(handler) as (_, reader, writer):
-        writer.write(b"POST / HTTP/1.1\r\nHost: a\r\nContent-Encoding: gzip\r\n")
-        writer.write(b"Content-Length: 20\r\n\r\n" + b"not gzip, not at all")
-        assert b" 400 " in await reader.readline()
-
-
-async def test_a_mute_connection_is_closed_and_one_that_has_spoken_is_kept():
-    mute = MuteConnections(0.1)
-
-    async def handler(request):
-        mute.heard_from(request)
         return web.Response()
 
-    async with downstream(handler) as (server, reader, writer):
+    async with downstream(handler, timeout_s=0.1) as (reader, writer):
         writer.write(GET)
         await reader.readuntil(b"\r\n\r\n")
         silent, its_writer = await asyncio.open_connection(*writer.get_extra_info("peername"))
-        sweeping = asyncio.create_task(mute.run(server))
         assert await silent.read() == b""
         writer.write(GET)
-        assert (await reader.readline()) == OK
-        sweeping.cancel()
+        assert (await reader.readuntil(b"\r\n\r\n")).startswith(OK)
+        writer.write(GET[:-2])
+        assert await reader.read() == b""
         its_writer.close()

@@ -17,8 +17,14 @@ spec:
         - python
         - -c
         - |
-          import http.client, sys
+          import http.client, ssl, sys
+          {{- if eq (include "warmroute.scheme" .) "https" }}
+          # The certificate may not name the Service, and nothing secret is sent.
+          unverified = ssl._create_unverified_context()
+          connection = http.client.HTTPSConnection(sys.argv[1], timeout=10, context=unverified)
+          {{- else }}
           connection = http.client.HTTPConnection(sys.argv[1], timeout=10)
+          {{- end }}
           connection.request("GET", "/v1/models")
           status = str(connection.getresponse().status)
           print("/v1/models answered", status)

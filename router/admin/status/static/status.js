@@ -4,6 +4,7 @@ import { drawReplicas, drawTenants } from "./fleet.js";
 import { span } from "./format.js";
 import { drawOverview, drawState, drawTiles } from "./overview.js";
 import { drawDecisions, drawRequests } from "./requests.js";
+import { lock, onToken, Refused, setLocked, tokenHeaders } from "./token.js";
 
 const STALE_AFTER_MS = 3000;
 const GIVE_UP_AFTER_MS = 15_000;
@@ -18,7 +19,11 @@ let pointer;
 let searches = 0;
 
 async function ask(path, query) {
-  const reply = await fetch(`${path}?${new URLSearchParams(query)}`, { cache: "no-store", signal: AbortSignal.timeout(GIVE_UP_AFTER_MS) });
+  const reply = await fetch(`${path}?${new URLSearchParams(query)}`, { cache: "no-store", headers: tokenHeaders(), signal: AbortSignal.timeout(GIVE_UP_AFTER_MS) });
+  if (reply.status === 401 || reply.status === 403) {
+    await lock(reply);
+    throw new Refused();
+  }
   if (!reply.ok) throw new Error(`${path} answered ${reply.status}`);
   return reply.json();
 }
@@ -45,12 +50,15 @@ async function refresh() {
   const watch = setInterval(() => isStale() && drawStale(), 500);
   try {
     status = await ask("status", { tenant: tenantFilter.value.trim() });
-  } catch {
-    return drawStale();
+  } catch (error) {
+    if (!(error instanceof Refused)) return drawStale();
+    byId("stale").hidden = true;
+    return drawState("note", "Locked");
   } finally {
     clearInterval(watch);
   }
   answeredAt = Date.now();
+  setLocked(false);
   document.body.classList.remove("stale");
   byId("stale").hidden = true;
   drawOverview(status);
@@ -111,7 +119,7 @@ for (const type of ["pointermove", "pointerleave"]) {
 }
 addEventListener("hashchange", followLink);
 addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.type === "search") return;
+  if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("[type=search], [type=password]")) return;
   event.preventDefault();
   search.focus();
   search.scrollIntoView({ block: "start" });
@@ -124,4 +132,5 @@ addEventListener("click", ({ target }) => {
   if (replica != null || group != null) drawTables();
 });
 
+onToken(() => refresh().then(followLink));
 keepRefreshing().then(followLink);
