@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 
 import brotli
 import pytest
@@ -25,7 +26,7 @@ async def router(stack):
 def connect(stack, router):
     async def send(data, port=router.app.port):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        stack.callback(writer.transport.abort)
+        stack.callback(lambda: writer.transport.abort())  # a writer that is let go of closes
         writer.write(data)
         return reader, writer
 
@@ -80,6 +81,17 @@ async def test_a_caller_with_a_key_may_send_as_many_headers_as_are_stated(connec
         b"GET /v1/models HTTP/1.1\r\nHost: a\r\n%b%b\r\n" % (key_line, FIELD * 125)
     )
     assert b" 200 " in await reader.readline()
+
+
+async def test_headers_whose_end_is_split_between_reads_are_served(connect):
+    body = json.dumps(chat(1)).encode()
+    request = b"\r\n\r\n" + head(len(body), b"Authorization: Bearer acme-key\r\n") + body
+    end = len(request) - len(body)
+    for at in (2, *range(end - 4, end + 2)):
+        reader, writer = await connect(request[:at])
+        await asyncio.sleep(0.01)
+        writer.write(request[at:])
+        assert b" 200 " in await reader.readline()
 
 
 async def test_silent_connections_make_way_and_a_stream_under_way_does_not(

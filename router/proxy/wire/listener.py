@@ -1,8 +1,8 @@
 """A listening port on which a caller with no credential can cost next to nothing.
 
 A connection is a stranger's until the handler vouches for it. A stranger gets one reply, and its
-body is never parsed or decompressed. Strangers and unfinished headers share one budget of memory, and the
-oldest connection is closed when that is spent.
+body is never parsed or decompressed. Strangers and unfinished headers share one budget of memory. When that
+is spent, headers of an unusual size are refused, and for others the oldest connection is closed.
 """
 
 import asyncio
@@ -16,11 +16,14 @@ from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 
 BUDGET_BYTES = 16 << 20
 CONNECTION_BYTES = 1 << 10  # charged for each stranger, which bounds their number
+USUAL_HEADERS_BYTES = 64 << 10
 STRANGERS_BODY_BYTES = 16 << 20
 
 _KEEP_ALIVE_S = 650.0  # longer than the usual balancers' in front, so that they close first
 _BACKLOG = 4096
 _HANDSHAKE_S = 10.0
+_HEADERS_END = b"\r\n\r\n"
+_HELD_BYTES = 16 << 10  # reading pauses past this
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -32,8 +35,7 @@ def is_strangers(request: web.BaseRequest) -> bool:
 def vouch_for(request: web.BaseRequest) -> None:
     connection = cast("_Connection", request.protocol)
     if connection.is_stranger:
-        connection.is_stranger = False
-        connection.listener.release(connection)
+        connection.vouch()
 
 
 class Listener(web.Server):
@@ -89,12 +91,15 @@ class Listener(web.Server):
                 if not connection.is_busy:
                     self._drop(connection)
 
-    def charge(self, connection: "_Connection", size: int) -> None:
+    def charge(self, connection: "_Connection", size: int) -> bool:
+        """False if that has closed the connection."""
         since, before = self._charged.get(connection) or (time.monotonic(), 0)
         self._charged[connection] = since, before + size
         self._bytes += size
         while self._bytes > BUDGET_BYTES:
-            self._drop(next(iter(self._charged)))
+            is_unusual = before + size > USUAL_HEADERS_BYTES and connection in self._charged
+            self._drop(connection if is_unusual else next(iter(self._charged)))
+        return connection in self._charged
 
     def release(self, connection: "_Connection") -> None:
         if charged := self._charged.pop(connection, None):
@@ -106,12 +111,14 @@ class Listener(web.Server):
 
 
 class _Connection(web.RequestHandler):
-    __slots__ = ("_body", "_skippable_bytes", "is_stranger", "listener")
+    __slots__ = ("_body", "_held", "_skippable_bytes", "_tail", "is_stranger", "listener")
 
     def __init__(self, listener: Listener, **options: Any) -> None:
         super().__init__(listener, **options)
         self.listener, self.is_stranger = listener, True
         self._body: StreamReader = EMPTY_PAYLOAD  # of the latest request
+        self._tail = b""  # of a stranger's headers so far, whose end may be split between reads
+        self._held = b""  # what a stranger has sent after them
         self._skippable_bytes: int | None = None  # set once a reply has come before its body
 
     @property
@@ -130,22 +137,25 @@ class _Connection(web.RequestHandler):
         self.listener.release(self)
         super().connection_lost(exc)
 
+    def vouch(self) -> None:
+        self.is_stranger = False
+        self.listener.release(self)
+        if held := self._take_held():
+            self.data_received(held)
+
     def data_received(self, data: bytes) -> None:
         if self._skippable_bytes is not None:
             self._skippable_bytes -= len(data)
             if self._skippable_bytes < 0:
                 self.abort()
-            return
-        is_headers, requests = self._body.is_eof(), self._request_count
-        super().data_received(data)
-        if self._request_count > requests:
-            self._body = self._messages[-1][1]
-            if not self.is_stranger:
+        elif self.is_stranger:
+            self._hold(data if self._request_count else self._parse_headers(data))
+        else:
+            is_headers = self._body.is_eof()
+            if self._parse(data):
                 self.listener.release(self)
-            elif requests:
+            elif is_headers and data:
                 self.listener.charge(self, len(data))
-        elif is_headers and data:
-            self.listener.charge(self, len(data))
 
     def finish_response(  # type: ignore[override]  # awaiting it here would cost each request
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
@@ -165,7 +175,7 @@ class _Connection(web.RequestHandler):
         self._skippable_bytes = 2 * self.listener.body_bytes
         if self.is_stranger:
             self._skippable_bytes = STRANGERS_BODY_BYTES
-            self.listener.charge(self, sum(len(a) + len(b) for a, b in request.raw_headers))
+            self._take_held()
         finished = await super().finish_response(request, resp, start_time)
         if (
             (transport := self.transport)
@@ -174,3 +184,32 @@ class _Connection(web.RequestHandler):
         ):
             transport.write_eof()
         return finished
+
+    def _parse(self, data: bytes) -> bool:
+        """True if it has ended a request's headers."""
+        requests = self._request_count
+        super().data_received(data)
+        if has_more := self._request_count > requests:
+            self._body = self._messages[-1][1]
+        return has_more
+
+    def _parse_headers(self, data: bytes) -> bytes:
+        """Gives what follows them."""
+        data = data if self._tail else data.lstrip(b"\r\n")
+        at = (self._tail + data).find(_HEADERS_END)
+        end = len(data) if at < 0 else at + len(_HEADERS_END) - len(self._tail)
+        self._tail = (self._tail + data[-3:])[-3:]
+        if self.listener.charge(self, end):
+            self._parse(data[:end])
+        return data[end:]
+
+    def _hold(self, data: bytes) -> None:
+        self._held += data
+        if len(self._held) > _HELD_BYTES and self.transport and not self.transport.is_closing():
+            self.transport.pause_reading()
+
+    def _take_held(self) -> bytes:
+        held, self._held = self._held, b""
+        if len(held) > _HELD_BYTES and self.transport and not self.transport.is_closing():
+            self.transport.resume_reading()
+        return held
