@@ -95,9 +95,10 @@ def read_yaml(path: Path, read: Reader = read_bytes) -> dict[str, Any]:
         data = _Loader(raw).get_single_data()
     except yaml.MarkedYAMLError as error:
         # The parser's full message quotes the line, which may hold a key.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        lines = raw.splitlines()
+        line = min(len(lines), error.problem_mark.line + 1 if error.problem_mark else 1)
         problem = (error.problem or "").partition(" '")[0]
-        nearby = b"".join(raw.split(b"\n")[max(0, line - 2) : line])
+        nearby = b"".join(lines[max(0, line - 2) : line])
         problem = next((fix for mark, fix in _PASTED.items() if mark.encode() in nearby), problem)
         raise ConfigError(f"{path}: line {line}: not valid YAML: {problem}") from None
     except ReaderError as error:

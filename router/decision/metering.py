@@ -17,23 +17,25 @@ from router.decision.decision import Decision
 _LONGEST_USAGE_EVENT = 16 << 10
 _LONGEST_KEPT = 64 << 10  # of one event or JSON reply; its middle is dropped beyond this
 _UNCOUNTED_READS, _UNCOUNTED_BYTES = 16, 2048  # counting several at a time costs less
+_LONG_TOKEN_BYTES = 8  # more than a short one's
 
 
 class Metering:
     """A front end passes each chunk of a 2xx reply through `feed`, sends on what `flush` gives
     after the last, and calls `end` on every ending, before it settles the decision.
 
-    Whole events that lack `withheld` may bypass `feed`, if they are given to `note`.
+    Whole events that lack `withheld` may bypass `feed`, if they are given to `note`. Comments may not.
     """
 
-    __slots__ = ("_decision", "_first", "_is_stream", "_output", "_recent", "_rest", "_uncounted",
-                 "_unsent", "_usage_header", "withheld")  # fmt: skip
+    __slots__ = ("_decision", "_first", "_is_stream", "_one_token_bytes", "_output", "_recent",
+                 "_rest", "_uncounted", "_unsent", "_usage_header", "withheld")  # fmt: skip
 
     def __init__(self, decision: Decision, is_stream: bool, usage_header: bytes = b"") -> None:
         self._decision, self._is_stream, self._usage_header = decision, is_stream, usage_header
         self.withheld = USAGE_MARK if is_stream and decision.parsed.hides_usage else b""
         self._recent: deque[bytes] = deque(maxlen=3)  # of whole events; enough to hold the usage
         self._uncounted: list[bytes] = []
+        self._one_token_bytes = 0
         self._output = 0  # the tokens in the events before those
         self._first = b""  # of the events; the Messages API gives the prompt's length there
         self._rest = b""  # the start of an event, or a JSON reply so far
@@ -51,14 +53,16 @@ class Metering:
         self._rest = _shortened(rest) if len(rest) > _LONGEST_KEPT else rest
         if whole:
             self._first = self._first or whole
-            self.note(whole)
+            self._recent.append(whole)
+            self._add(whole)
         return self._without_usage(chunk) if self.withheld else chunk
 
     def note(self, whole_events: bytes) -> None:
         self._recent.append(whole_events)
-        self._uncounted.append(whole_events)
-        if len(self._uncounted) >= _UNCOUNTED_READS or len(whole_events) > _UNCOUNTED_BYTES:
-            self._count()
+        if len(whole_events) <= self._one_token_bytes:
+            self._output += 1
+        else:
+            self._add(whole_events)
 
     def flush(self) -> bytes:
         unsent, self._unsent = self._unsent, b""
@@ -101,6 +105,14 @@ class Metering:
                 self.withheld = b""
                 return data + self.flush()
         return data
+
+    def _add(self, whole_events: bytes) -> None:
+        self._uncounted.append(whole_events)
+        if len(self._uncounted) >= _UNCOUNTED_READS or len(whole_events) > _UNCOUNTED_BYTES:
+            shortest, before = min(map(len, self._uncounted)), self._output
+            # Most streams have a token in each read, and then only the long reads need a look.
+            if self._count() - before == _UNCOUNTED_READS and not self._one_token_bytes:
+                self._one_token_bytes = shortest + _LONG_TOKEN_BYTES
 
     def _count(self) -> int:
         """Gives the output tokens so far."""

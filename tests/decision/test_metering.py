@@ -81,6 +81,24 @@ async def test_usage_that_arrives_in_a_read_of_its_own_is_withheld_too(stack):
     assert await router.metric("output_tokens_total") == 8
 
 
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("words", [1, 3])
+async def test_events_that_take_the_shortcut_are_counted_by_their_text(stack, words):
+    async def trickle(request):
+        response = await open_stream(request)
+        for count in [1, *[words] * 60, 400, *[words] * 10]:
+            await response.write(events("chat")[1].replace(b"The", b" a" * count))
+            await asyncio.sleep(0.01)
+        request.transport.abort()
+        return response
+
+    replica = await stack.replica()
+    router = await stack.router([replica], tenants=TENANTS)
+    replica.fault = trickle
+    await router.post(chat("air", stream=True, max_tokens=2000), headers=key("acme"))
+    assert await router.metric("output_tokens_total") == 401 + 70 * words
+
+
 async def test_lines_may_end_in_crlf(meter):
     passed, record = await meter("chat", pieces(STREAMS["chat"].replace(b"\n", b"\r\n"), 50))
     assert b"usage" not in passed and passed.endswith(b"}\r\n\r\ndata: [DONE]\r\n\r\n")
