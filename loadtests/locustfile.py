@@ -22,8 +22,8 @@ from router.config.settings import base_url
 from router.lab.bench import client
 from router.lab.bench.client import Result, StreamReading, bearer, streaming
 from router.lab.bench.schedule import schedule_of
+from router.lab.traces.reading import read_trace
 from router.lab.workloads.generators import WORKLOADS, Planned, Size
-from router.lab.workloads.trace import read_trace
 from router.prompt.chain import digest
 
 FRESH = "fresh"

@@ -11,7 +11,7 @@ import typer
 from matplotlib.figure import Figure
 
 from router.lab.display import print_table
-from router.lab.engine.scheduler import DEFAULT_ENGINE
+from router.lab.engine.profiles import DEFAULT_ENGINE
 from router.lab.simulation.arrivals import Arrival, arrivals_of
 from router.lab.simulation.baselines import PEER_RULES, POOLED
 from router.lab.simulation.capacity import (
@@ -25,8 +25,8 @@ from router.lab.simulation.capacity import (
 )
 from router.lab.simulation.world import Setup, World
 from router.lab.statistics import geometric_mean
+from router.lab.traces.reading import read_trace
 from router.lab.workloads.generators import WORKLOADS, Size, plan
-from router.lab.workloads.trace import read_trace
 from router.routing.policies import Tuning
 from router.routing.prices import LEAST_PRICE
 

@@ -31,8 +31,8 @@ from router.lab.bench.schedule import schedule_of
 from router.lab.bench.summary import summarise
 from router.lab.display import number, percent, print_table
 from router.lab.statistics import percentiles_ms
+from router.lab.traces.reshaping import prompt_tokens
 from router.lab.workloads.generators import Planned, Size, plan
-from router.lab.workloads.trace import prompt_tokens
 from tests.rig import vllm
 
 TINY = ["--seconds 0.4 --each 1 --only speed"]

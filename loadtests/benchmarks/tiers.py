@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from router.lab.display import print_table
-from router.lab.engine.scheduler import DEFAULT_ENGINE
+from router.lab.engine.profiles import DEFAULT_ENGINE
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.capacity import Slo, capacity
 from router.lab.simulation.world import Setup

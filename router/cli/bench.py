@@ -9,7 +9,7 @@ import msgspec
 import typer
 from typer import Argument, Option
 
-from router.cli.options import one_of, url_of
+from router.cli.options import AgentKind, one_of, url_of
 from router.config.base import ConfigError
 
 app = typer.Typer(
@@ -23,13 +23,14 @@ def run(
     url: Annotated[str, Argument(help="Any OpenAI-compatible endpoint.")],
     case: Annotated[Literal["cold", "warm", "unique", "mixed-tenant"], Option()] = "cold",
     workload: Annotated[str, Option(help="See docs/measuring.md.")] = "documents",
-    trace: Annotated[Path | None, Option(help="Replay a Mooncake-format trace.")] = None,
+    trace: Annotated[Path | None, Option(help="A trace, or a folder of sessions.")] = None,
     own_requests: Annotated[Path | None, Option(help="Your requests and their answers.")] = None,
     requests: Annotated[int, Option(min=1, help="Measured requests.")] = 200,
     rate: Annotated[float | None, Option(min=0.001, help="A second: 4, or a trace's own.")] = None,
     agents: Annotated[int | None, Option(min=1, help="Run this many in a closed loop.")] = None,
     seconds: Annotated[float, Option(min=0.1, max=1e6, help="Of a closed loop.")] = 300,
     think_s: Annotated[float, Option(min=0, max=1e6, help="An agent's mean, between turns.")] = 2,
+    agent_kind: Annotated[AgentKind, Option(help="paced: with recorded pauses.")] = "quick",
     seed: int = 1,
     prompt_tokens: Annotated[int, Option(min=16, help="A typical prompt.")] = 2000,
     output_tokens: Annotated[int, Option(min=1, help="A typical answer.")] = 32,
@@ -91,6 +92,7 @@ def run(
         agents=agents or 0,
         seconds=seconds,
         think_s=think_s,
+        agent_kind=agent_kind,
     )
     result = asyncio.run(run_bench(options))
     print_run(result)

@@ -1,7 +1,11 @@
 """What several commands share in reading their options."""
 
+from typing import Literal
+
 from router.config.base import ConfigError
 from router.config.settings import base_url
+
+AgentKind = Literal["quick", "paced"]
 
 
 def url_of(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from router.cli.options import one_of
+from router.cli.options import AgentKind, one_of
 from router.config.base import ConfigError
 from router.config.loading import read_yaml, validate
 from router.config.settings import Settings
@@ -22,7 +22,7 @@ _LONG_PROMPT_TOKENS = 8000
 
 
 def simulate(
-    trace: Annotated[Path | None, Option(help="A Mooncake-format trace.")] = None,
+    trace: Annotated[Path | None, Option(help="A trace, or a folder of sessions.")] = None,
     model: Annotated[str | None, Option(help="Of a trace. Default: each by itself.")] = None,
     workload: Annotated[str, Option(help="Used without --trace.")] = "chat",
     replicas: Annotated[int | None, Option(min=1, help="Default: 8, or the fitted run's.")] = None,
@@ -34,6 +34,7 @@ def simulate(
     agents: Annotated[int | None, Option(min=1, help="Run this many in a closed loop.")] = None,
     seconds: Annotated[float, Option(min=1, max=1e6, help="Of a closed loop.")] = 1800,
     think_s: Annotated[float, Option(min=0, max=1e6, help="An agent's mean, between turns.")] = 2,
+    agent_kind: Annotated[AgentKind, Option(help="paced: with recorded pauses.")] = "quick",
     max_hold_s: Annotated[
         float | None, Option(min=0, help="Default: queue.max_hold_s, or 45.")
     ] = None,
@@ -42,6 +43,7 @@ def simulate(
     prompt_tokens: Annotated[int, Option(min=16, help="A typical prompt.")] = 8000,
     output_tokens: Annotated[int, Option(min=1, help="A typical answer.")] = 150,
     working_set: Annotated[float, Option(min=0.001, help="Live prefixes over the cache.")] = 0.7,
+    gpu: Annotated[str | None, Option(help="h100-8b (the default), h100-32b or h100-70b.")] = None,
     fit: Annotated[Path | None, Option(help="Fit the engine to this bench run.")] = None,
     cache_tokens: Annotated[int | None, Option(min=1024, help="Of each replica.")] = None,
     offload_tokens: Annotated[int, Option(min=0, help="A CPU tier for each replica.")] = 0,
@@ -64,12 +66,13 @@ def simulate(
 ) -> None:
     """Run the router's own routing code on simulated engines, in virtual time."""
     from router.lab.bench.run_file import read_run
-    from router.lab.engine.scheduler import DEFAULT_ENGINE
+    from router.lab.engine.profiles import DEFAULT_GPU, PROFILES
     from router.lab.simulation import notes, questions
     from router.lab.simulation.capacity import Slo
     from router.lab.simulation.fit import fit_engine
     from router.lab.simulation.traffic import Traffic
     from router.lab.simulation.world import POLICIES, Setup
+    from router.lab.traces.reshaping import cautions
     from router.lab.workloads import agent_tasks, generators
 
     file = read_yaml(config) if config else {}
@@ -82,6 +85,8 @@ def simulate(
             "--agents is a closed loop, which has --seconds in place of --rate, --requests, "
             "--capacity and --replicas-needed, and --sweep prefillers=0,2 in place of --split."
         )
+    if gpu and fit:
+        raise ConfigError("--gpu and --fit each give the engine's speeds, so give only one.")
     if model and not trace:
         raise ConfigError("--model picks a model's requests from a trace, so give --trace.")
     capacity = capacity or (split and not replicas_needed)
@@ -97,7 +102,8 @@ def simulate(
         "max_num_seqs": max_num_seqs,
     }
     given = {name: value for name, value in given.items() if value}
-    engine = replace(fit_engine(run) if run else DEFAULT_ENGINE, **given)
+    gpu = one_of("--gpu", gpu or DEFAULT_GPU, list(PROFILES))
+    engine = replace(fit_engine(run) if run else PROFILES[gpu], **given)
     known = [*given, *(("prefill_tokens_per_s", "step_s", "kv_read_s_per_token") if run else ())]
     known += ["cache_tokens"] if run and run.manifest.fleet_cache_tokens else []
     setup = Setup(
@@ -119,7 +125,8 @@ def simulate(
     for name, planned in list(traces.items())[: 1 if agents else None]:
         load: Traffic | agent_tasks.ClosedLoop
         if agents:
-            task = agent_tasks.recorded_task(planned) if planned else agent_tasks.coding_task(size)
+            built_in = agent_tasks.AGENT_KINDS[agent_kind]
+            task = agent_tasks.recorded_task(planned) if planned else built_in(size)
             load = agent_tasks.ClosedLoop(agents, task, seconds, think_s, seed)
         elif planned:
             load = Traffic.recorded(planned, requests or 0)
@@ -133,23 +140,30 @@ def simulate(
         own = replace(setup, engine=replace(engine, block_tokens=_grain(planned, prompt_tokens)))
         studies.append(study := questions.Study(load, own, settings, scope, slo, asked, name))
         if planned:
-            study.notes += notes.on_trace(planned, engine)
+            study.notes += [*cautions(planned, bool(agents)), *notes.on_trace(planned, engine)]
         elif replicas_needed:
             study.notes += notes.on_workload(size, replicas)
     variants = list(questions.variants(sweep or []))
     setups = [studies[0].setup_for(variant) for variant in variants]
     has_tier = any(each.engine.offload_tokens for each in setups)
     assumed = notes.assumed(engine, known, has_tier, split or any(s.prefillers for s in setups))
-    last_notes = [*notes.on_models(list(traces), bool(agents)), *notes.on_assumptions(assumed)]
-    _answer(studies, variants, {"assumed": list(assumed)}, last_notes, as_json)
+    last_notes = [*notes.on_models(list(traces), bool(agents)), *notes.on_assumptions(assumed, gpu)]
+    _answer(
+        studies,
+        variants,
+        {"assumed": list(assumed), "gpu": None if run else gpu},
+        last_notes,
+        as_json,
+    )
 
 
 def _traces(
     path: Path, model: str | None, requests: int | None, rate: float | None, needs_rate: bool
 ) -> dict[str, list["Planned"]]:
     """Each model's requests. `rate` is that of all that are simulated."""
+    from router.lab.traces.reading import read_trace
+    from router.lab.traces.reshaping import by_model
     from router.lab.workloads.generators import at_rate
-    from router.lab.workloads.trace import by_model, read_trace
 
     planned = read_trace(path)
     if model:
@@ -171,10 +185,8 @@ def _traces(
 
 def _grain(trace: list["Planned"], prompt_tokens: int) -> int:
     """Long prompts need no finer blocks than a trace's, and run faster with those."""
-    from router.lab.workloads import trace as traces
-
     if trace:
-        prompt_tokens = traces.prompt_tokens(trace) // len(trace)
+        prompt_tokens = sum(request.prompt_tokens for request in trace) // len(trace)
         if not any(len(r.parts) > 1 and r.parts[0].tokens == STRIDE for r in trace):
             return STRIDE if prompt_tokens < 4 * TRACE_BLOCK_TOKENS else TRACE_BLOCK_TOKENS
     return TRACE_BLOCK_TOKENS if prompt_tokens >= _LONG_PROMPT_TOKENS else STRIDE

@@ -182,7 +182,7 @@ class Picker:
         finally:
             decision.settle()
             if self._recorder:
-                self._recorder.write(record, decision.parsed.prompt.chain)
+                self._recorder.write(record, decision.parsed.prompt)
 
     async def _hand_over(
         self, call: Call, decision: Decision, traceparent: str, sends_body: bool

@@ -118,7 +118,7 @@ class Proxy:
         finally:
             decision.settle()
         if self.recorder:
-            self.recorder.write(record, decision.parsed.prompt.chain)
+            self.recorder.write(record, decision.parsed.prompt)
         return response
 
 

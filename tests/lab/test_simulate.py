@@ -22,9 +22,9 @@ from router.lab.simulation.capacity import (
 )
 from router.lab.simulation.fit import fit_engine
 from router.lab.simulation.world import POLICIES, Outcome, Setup, World
+from router.lab.traces.reading import read_trace
 from router.lab.workloads.agent_tasks import recorded_task
 from router.lab.workloads.generators import WORKLOADS, Part, Planned, Size, plan
-from router.lab.workloads.trace import read_trace
 
 SMALL = Setup(replicas=4, engine=EngineSpec(cache_tokens=200_000, block_tokens=512))
 ROWS = [

@@ -9,15 +9,15 @@ from router.config.base import ConfigError
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.world import Setup, World
+from router.lab.traces.reshaping import lengthened
 from router.lab.workloads.generators import Part, Planned
-from router.lab.workloads.trace import lengthened
 from router.lab.workloads.words import text_of
 from tests.release.surface import command
 from tests.rig.stack import chat
 
 
 def simulate(*options):
-    result = command("simulate", "--json", *options)
+    result = command("simulate", "--json", "--prefill-rate", 25_000, *options)
     if result.exception:
         raise result.exception
     return json.loads(result.stdout)
@@ -58,7 +58,7 @@ def test_a_backlog_that_grows_is_not_carried_though_the_run_ends_within_the_slo(
 
 
 def test_a_rate_too_high_to_judge_is_refused_with_the_floor(burst):
-    with pytest.raises(ConfigError, match="Prefill alone needs 345 replicas"):
+    with pytest.raises(ConfigError, match="Prefill alone needs 353 replicas"):
         simulate(*burst, "--rate", 2000, "--replicas-needed")
 
 
@@ -98,7 +98,7 @@ def test_it_says_which_speeds_are_assumed():
     answer = simulate("--requests", 5, "--prefill-rate", 9000, "--offload-tokens", 10**6)
     assert {"step_s", "load_tokens_per_s"} <= set(answer["assumed"])
     assert "prefill_tokens_per_s" not in answer["assumed"]
-    assert "not measured: 7 ms a step" in " ".join(
+    assert "not measured: 6.2 ms a step" in " ".join(
         command("simulate", "--requests", 5, "--prefill-rate", 9000).stdout.split()
     )
 

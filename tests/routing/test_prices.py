@@ -25,7 +25,7 @@ def learnt(workload, requests, rate, **engine):
 
 def test_load_is_dear_only_where_a_request_slows_decoding():
     # A prompt of 55,000 tokens adds 2.75 ms to a step of 7 ms.
-    assert learnt("long-agents", 300, 1.2) == pytest.approx(0.4, abs=0.12)
+    assert learnt("long-agents", 300, 1.2) == pytest.approx(0.45, abs=0.12)
     assert learnt("long-agents", 300, 1.2, kv_read_s_per_token=0) == LEAST_PRICE
     assert learnt("chat", 1200, 10) == LEAST_PRICE
 

@@ -10,13 +10,13 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from router.lab import processes
 from router.lab.engine.scheduler import EngineSpec
-from router.lab.workloads.trace import read_trace
+from router.lab.traces.reading import read_trace
 from router.lab.workloads.words import text_of
 from router.telemetry import metrics, reporter
 from router.telemetry.record import Record
 from router.telemetry.reporter import DRIFT_WINDOW
 from tests.rig import ROOT
-from tests.rig.stack import CHAT, TENANTS, chat, key
+from tests.rig.stack import CHAT, MODEL, TENANTS, chat, key
 
 
 async def test_predicted_and_actual_reuse_are_exported_side_by_side(stack):
@@ -118,6 +118,23 @@ async def test_a_recorded_trace_keeps_shared_prefixes_and_can_be_simulated(
     assert json.loads(result.stdout)["token_reuse"] == pytest.approx(
         2 * 1104 / (3 * 1311), abs=0.01
     )
+
+
+async def test_a_recorded_trace_has_each_conversations_pauses(stack, tmp_path):
+    router = await stack.router([await stack.replica()], record_trace=str(tmp_path / "trace"))
+    system = {"role": "system", "content": text_of(0, 600)}
+    histories = {name: [system] for name in "ab"}
+    for turn, pause_s in enumerate((0, 0.3)):
+        await asyncio.sleep(pause_s)
+        for name, history in histories.items():
+            history.append({"role": "user", "content": text_of((name, turn), 10)})
+            await router.post({"model": MODEL, "messages": history, "max_tokens": 2})
+            history.append({"role": "assistant", "content": "one two"})
+    await router.stop()
+    a, b, next_a, next_b = read_trace(tmp_path / "trace")
+    assert a.user == next_a.user != b.user == next_b.user
+    assert a.think_s is b.think_s is None
+    assert 0.3 <= next_a.think_s <= next_a.at - a.at
 
 
 @pytest.mark.parametrize("log_format", ["text", "json"])

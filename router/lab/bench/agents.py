@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import aiohttp
@@ -51,9 +51,10 @@ async def play_agents(
     tasks_s: list[float] = []
     waits_s = [0.0]
 
-    async def agent(number: int) -> None:
-        deal, task_began_at, has_failed = random.Random(number), 0.0, False
-        for step in loop.steps(number):
+    async def agent(steps: Iterable[Step], deal: random.Random) -> None:
+        task_began_at, has_failed = 0.0, False
+        for step in steps:
+            await asyncio.gather(*(agent(own, deal) for own in step.sub_agents))
             await asyncio.sleep(step.wait_s)
             at = time.monotonic() - start
             task_began_at = at if step.is_first else task_began_at
@@ -74,6 +75,6 @@ async def play_agents(
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(loop.seconds), asyncio.TaskGroup() as group:
             for number in range(loop.agents):
-                group.create_task(agent(number))
+                group.create_task(agent(loop.steps(number), random.Random(number)))
     rate = sum(not result.error for result in results) / (loop.seconds - judged_from)
     return results, AgentFigures(rate, max(waits_s), len(tasks_s), percentiles_s(tasks_s))

@@ -9,7 +9,6 @@ from itertools import cycle
 from pathlib import Path
 
 import aiohttp
-from xxhash import xxh3_64_hexdigest
 
 from router.config.base import ConfigError
 from router.config.settings import ModelSettings
@@ -21,10 +20,10 @@ from router.lab.bench.endpoint import fleet_view, get_json, replicas_serving
 from router.lab.bench.run_file import FORMAT, Manifest, Run
 from router.lab.bench.summary import Summary, summarise
 from router.lab.display import progress
-from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, coding_task, recorded_task
+from router.lab.traces.reading import label_of, read_trace
+from router.lab.traces.reshaping import by_model, cautions
+from router.lab.workloads.agent_tasks import AGENT_KINDS, WARM_UP, ClosedLoop, recorded_task
 from router.lab.workloads.generators import Planned, Size, at_rate, plan
-from router.lab.workloads.json_lines import read_any_text
-from router.lab.workloads.trace import by_model, read_trace
 
 DEFAULT_RATE = 4.0
 
@@ -58,6 +57,7 @@ class Options:
     agents: int = 0
     seconds: float = 300
     think_s: float = ClosedLoop.think_s
+    agent_kind: str = "quick"
 
 
 async def run_bench(options: Options) -> Run:
@@ -82,7 +82,7 @@ async def run_bench(options: Options) -> Run:
         elif path := options.own_requests:
             rate = options.rate or DEFAULT_RATE
             measured = schedule.own_schedule(path, rate, options.seed, model, salt, options.keys)
-            manifest.workload, primers = _file_label(path), measured
+            manifest.workload, primers = label_of(path), measured
         else:
             planned = schedule.for_case(_plan(options, manifest), options.case, options.seed)
             keys = dict(zip(sorted({r.tenant for r in planned}), cycle(options.keys)))
@@ -119,17 +119,20 @@ def _closed_loop(options: Options, manifest: Manifest) -> ClosedLoop:
     manifest.agents, manifest.think_s = options.agents, options.think_s
     manifest.window_s = options.seconds
     if options.trace:
-        manifest.workload = _file_label(options.trace)
-        task = recorded_task(_rows_for(manifest.model, options.trace))
+        manifest.workload = label_of(options.trace)
+        task = recorded_task(_rows_for(manifest.model, options.trace, is_closed_loop=True))
     else:
         size = Size(0, options.prompt_tokens, options.output_tokens)
-        manifest.workload, manifest.size, task = "coding tasks", asdict(size), coding_task(size)
+        manifest.size, task = asdict(size), AGENT_KINDS[options.agent_kind](size)
+        manifest.workload = (
+            "coding tasks" if options.agent_kind == "quick" else "paced coding tasks"
+        )
     return ClosedLoop(options.agents, task, options.seconds, options.think_s, options.seed)
 
 
 def _plan(options: Options, manifest: Manifest) -> list[Planned]:
     if options.trace:
-        manifest.workload = _file_label(options.trace)
+        manifest.workload = label_of(options.trace)
         planned = _rows_for(manifest.model, options.trace)[: options.requests]
         return at_rate(planned, options.rate) if options.rate else planned
     cache_tokens = options.fleet_cache_tokens or manifest.fleet_cache_tokens
@@ -145,10 +148,12 @@ def _plan(options: Options, manifest: Manifest) -> list[Planned]:
     )
 
 
-def _rows_for(model: str, trace: Path) -> list[Planned]:
+def _rows_for(model: str, trace: Path, is_closed_loop: bool = False) -> list[Planned]:
     """Of a trace with several models, this one's requests, or else those of the busiest."""
     models = by_model(read_trace(trace))
     rows = models.get(model) or next(iter(models.values()))
+    for caution in cautions(rows, is_closed_loop):
+        print(caution)
     return rows if len(models) == 1 else [replace(row, at=row.at - rows[0].at) for row in rows]
 
 
@@ -208,7 +213,3 @@ async def _describe(
             return manifest
         manifest.tokenizer_digest, manifest.template_digest = spec.scheme[:16], spec.scheme[16:]
     return manifest
-
-
-def _file_label(path: Path) -> str:
-    return f"file {xxh3_64_hexdigest(read_any_text(path).encode())}"

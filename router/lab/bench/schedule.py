@@ -11,7 +11,7 @@ from typing import Any, Literal
 from router.config.base import ConfigError
 from router.lab.bench.client import ScheduledRequest, bearer
 from router.lab.workloads.generators import Part, Planned
-from router.lab.workloads.json_lines import read_json_lines
+from router.lab.workloads.json_lines import json_lines, read_any_text
 from router.prompt.chain import digest
 
 Case = Literal["cold", "warm", "unique", "mixed-tenant"]
@@ -68,7 +68,7 @@ def own_schedule(
 ) -> list[ScheduledRequest]:
     """From lines of {"request": a chat request, "expected": words that its answer must hold}."""
     arrivals, at, schedule = random.Random(seed), 0.0, []
-    for where, record in read_json_lines(path):
+    for where, record in json_lines(path, read_any_text(path)):
         request, expected = record.get("request"), record.get("expected")
         if not isinstance(request, dict) or not isinstance(request.get("messages"), list):
             raise ConfigError(f"{where}: `request` must be a chat request, with `messages`")

@@ -16,7 +16,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """The defaults are assumptions for an 8B model on an H100, not measurements."""
+    """profiles.py has the constants of real GPUs."""
 
     cache_tokens: int = 460_800
     block_tokens: int = 16
@@ -24,6 +24,7 @@ class EngineSpec:
     prefill_tokens_per_s: float = 25_000.0
     # Attention makes a token's prefill take twice as long after this much context. 0 for never.
     prefill_doubling_tokens: int = 0
+    decode_s_per_request: float = 0.0
     kv_read_s_per_token: float = 5e-8
     batch_tokens: int = 8192
     max_num_seqs: int = 1024
@@ -37,10 +38,6 @@ class EngineSpec:
         doubling = self.prefill_doubling_tokens
         slowdown = 1 + (after + tokens / 2) / doubling if doubling else 1
         return tokens * slowdown / self.prefill_tokens_per_s
-
-
-# What simulations assume. Attention and the other layers cost an 8B model the same at this context.
-DEFAULT_ENGINE = EngineSpec(prefill_doubling_tokens=40_000)
 
 
 @dataclass(slots=True, eq=False)
@@ -187,6 +184,7 @@ class Engine:
             self.prefilling = request if request.left else None
             if not request.left:
                 self._start_decoding(request, step)
+        step.seconds += len(self.decoding) * spec.decode_s_per_request
         step.seconds += self._context_tokens * spec.kv_read_s_per_token
         if admits and budget == whole_budget and self._endings:
             step.repeats = max(1, min(self._endings[0][0] - self.steps, self._steps_with_room()))

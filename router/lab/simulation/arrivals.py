@@ -29,7 +29,8 @@ def arrivals_of(
     """
     arrivals = []
     for index, request in enumerate(planned):
-        within = {"organisation": "", "user": request.user, "request": f"{batch}{index}"}[scope]
+        user = request.parent or request.user
+        within = {"organisation": "", "user": user, "request": f"{batch}{index}"}[scope]
         state = digest(request.tenant, within)
         is_chat = request.parts[0].role != "user"
         blocks: list[int] = []

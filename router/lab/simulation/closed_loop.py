@@ -15,6 +15,9 @@ from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, Step
 @dataclass(slots=True)
 class _Agent:
     steps: Iterator[Step]
+    parent: "_Agent | None" = None
+    blocked: Step | None = None  # until its sub-agents have ended
+    sub_agents: int = 0
     task_began_at: float = 0.0
     is_last_turn: bool = False
 
@@ -35,8 +38,17 @@ class _Run:
             self._think(_Agent(loop.steps(number)))
 
     def _think(self, agent: _Agent) -> None:
-        step = next(agent.steps)
-        self.world.after(step.wait_s, self._send, agent, step)
+        step = next(agent.steps, None)
+        if step and step.sub_agents:
+            agent.blocked, agent.sub_agents = step, len(step.sub_agents)
+            for steps in step.sub_agents:
+                self._think(_Agent(iter(steps), agent))
+        elif step:
+            self.world.after(step.wait_s, self._send, agent, step)
+        elif (parent := agent.parent) and parent.blocked:
+            parent.sub_agents -= 1
+            if not parent.sub_agents:
+                self.world.after(parent.blocked.wait_s, self._send, parent, parent.blocked)
 
     def _send(self, agent: _Agent, step: Step) -> None:
         world, request = self.world, step.request

@@ -4,6 +4,7 @@ from statistics import fmean
 
 from router.config.base import ConfigError
 from router.lab.bench.run_file import Run
+from router.lab.engine.profiles import DEFAULT_ENGINE
 from router.lab.engine.scheduler import EngineSpec
 from router.routing.regression import lower_line
 
@@ -36,7 +37,7 @@ def fit_engine(run: Run) -> EngineSpec:
     prefilling = token_s * sum(tokens for tokens, _ in points) / run.summary.seconds / replicas
     step_s = max(min(gaps), fmean(gaps) * (1 - prefilling))
     return EngineSpec(
-        cache_tokens=(manifest.fleet_cache_tokens or 0) // replicas or EngineSpec.cache_tokens,
+        cache_tokens=(manifest.fleet_cache_tokens or 0) // replicas or DEFAULT_ENGINE.cache_tokens,
         block_tokens=manifest.block_tokens or EngineSpec.block_tokens,
         step_s=step_s,
         prefill_tokens_per_s=1 / token_s,

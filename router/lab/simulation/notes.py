@@ -3,10 +3,12 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from router.lab.engine.profiles import SOURCE
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation.capacity import WARM_UP
 from router.lab.simulation.sizing import MAX_REPLICAS
 from router.lab.simulation.traffic import Traffic
+from router.lab.traces.reshaping import has_prefixes
 from router.lab.workloads.generators import Planned, Size
 
 _WINDOWS = 20
@@ -31,11 +33,11 @@ def assumed(
     return {name: text for name, text in words.items() if name not in known}
 
 
-def on_assumptions(words: dict[str, str]) -> Iterator[str]:
+def on_assumptions(words: dict[str, str], gpu: str) -> Iterator[str]:
     if words:
         fix = " Measure yours with `bench`, and pass that run to --fit."
         yield (
-            f"This rests on figures that are assumed for an 8B model on an H100, not measured: "
+            f"This rests on figures for {gpu} that are estimated from {SOURCE}, not measured: "
             f"{'; '.join(words.values())}.{fix if 'kv_read_s_per_token' in words else ''}"
         )
 
@@ -76,7 +78,7 @@ def on_method(answer: dict[str, Any], load: object) -> Iterator[str]:
 
 
 def on_trace(trace: list[Planned], engine: EngineSpec) -> Iterator[str]:
-    tokens = [sum(part.tokens for part in request.parts) for request in trace]
+    tokens = [request.prompt_tokens for request in trace]
     sizes = zip(tokens, trace, strict=True)
     if too_long := sum(n + r.output_tokens > engine.cache_tokens for n, r in sizes):
         yield (
@@ -84,7 +86,7 @@ def on_trace(trace: list[Planned], engine: EngineSpec) -> Iterator[str]:
             "vLLM would refuse them."
         )
     unseen = sum(min(n, 512) for n, r in zip(tokens, trace, strict=True) if r.parts[0].tokens > 64)
-    if unseen > 0.25 * sum(tokens):
+    if unseen > 0.25 * sum(tokens) and has_prefixes(trace):
         yield (
             "This trace shows sharing only in blocks of 512 tokens, and its prompts are short, so "
             "true reuse may be higher. `serve --record-trace` records finer ones."

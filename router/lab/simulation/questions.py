@@ -20,8 +20,8 @@ from router.lab.simulation.sizing import Sizing, keeps_up, resized
 from router.lab.simulation.traffic import Traffic
 from router.lab.simulation.world import POLICIES, Setup, World
 from router.lab.statistics import reuse
+from router.lab.traces.reshaping import prompt_tokens
 from router.lab.workloads.agent_tasks import ClosedLoop
-from router.lab.workloads.trace import prompt_tokens
 from router.routing.dispatch import QueueLimits
 from router.routing.policies import PolicyName, Tuning
 

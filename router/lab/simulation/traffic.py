@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from router.lab.simulation.arrivals import Arrival, Scope, arrivals_of
+from router.lab.traces.reshaping import lengthened
 from router.lab.workloads.generators import Planned, Size, plan, rate_of
-from router.lab.workloads.trace import lengthened
 
 
 @dataclass

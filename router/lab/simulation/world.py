@@ -12,7 +12,8 @@ import msgspec
 
 from router.fleet.cache_sizes import sizes_of
 from router.fleet.metrics_page import EnginePage
-from router.lab.engine.scheduler import DEFAULT_ENGINE, BlockStore, Engine, EngineSpec, Request
+from router.lab.engine.profiles import DEFAULT_ENGINE
+from router.lab.engine.scheduler import BlockStore, Engine, EngineSpec, Request
 from router.lab.simulation import baselines
 from router.lab.simulation.arrivals import Arrival
 from router.lab.simulation.gpu import Gpu

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,7 +14,11 @@ WARM_UP = 1 / 3  # the share of a run in which histories grow, and which is not 
 
 _RAMP = 1 / 15  # the share over which the agents start
 
-Task = Callable[[random.Random], list[Planned]]  # makes the turns of one conversation
+# Of the pauses in recorded coding sessions, 1 in 10 is over 100 s. These give that, and a median of 8.
+_LEAST_PAUSE_S, _PAUSE_MEDIAN_S, _PAUSE_SIGMA, _LONGEST_PAUSE_S = 3.5, 4.5, 2.4, 300
+
+# Makes the turns of one conversation, in order, with those of any sub-agents among them.
+Task = Callable[[random.Random], list[Planned]]
 
 
 class Step(NamedTuple):
@@ -23,6 +27,7 @@ class Step(NamedTuple):
     request: Planned
     is_first: bool  # of its task
     is_last: bool
+    sub_agents: Sequence[Sequence["Step"]] = ()  # they run together, and end before the wait begins
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class ClosedLoop:
     agents: int
     task: Task
     seconds: float = 1800
-    think_s: float = 2.0  # the mean of a log-normal time, as most tools are quick and a few are not
+    think_s: float = 2.0  # the mean pause, where a task does not give its own
     seed: int = 1
 
     def steps(self, agent: int) -> Iterator[Step]:
@@ -39,8 +44,18 @@ class ClosedLoop:
         wait_s = rng.uniform(0, _RAMP * self.seconds)
         while True:
             turns = self.task(rng)
+            sub_agents: defaultdict[str, list[Step]] = defaultdict(list)
+            is_first = True
             for number, request in enumerate(turns, 1):
-                yield Step(agent, wait_s, request, number == 1, number == len(turns))
+                if request.think_s is not None and not is_first:
+                    wait_s = request.think_s
+                if request.parent and number < len(turns):
+                    sub_agents[request.user].append(Step(agent, wait_s, request, False, False))
+                else:
+                    helpers = [sub_agents.pop(user) for user in list(sub_agents)]
+                    yield Step(agent, wait_s, request, is_first, number == len(turns), helpers)
+                    is_first = False
+                # Log-normal, as most tools are quick and a few are not.
                 wait_s = self.think_s * rng.lognormvariate(0, 1) / math.exp(0.5)
 
 
@@ -63,11 +78,25 @@ def coding_task(size: Size, turns: tuple[int, int] = (20, 60)) -> Task:
     return task
 
 
+def paced_task(size: Size, turns: tuple[int, int] = (20, 60), pace: float = 1) -> Task:
+    """`coding_task`, with pauses like those of recorded coding sessions, times `pace`."""
+    quick = coding_task(size, turns)
+
+    def pause_s(rng: random.Random) -> float:
+        spread_s = _PAUSE_MEDIAN_S * rng.lognormvariate(0, _PAUSE_SIGMA)
+        return pace * min(_LEAST_PAUSE_S + spread_s, _LONGEST_PAUSE_S)
+
+    return lambda rng: [replace(turn, think_s=pause_s(rng)) for turn in quick(rng)]
+
+
+AGENT_KINDS: dict[str, Callable[[Size], Task]] = {"quick": coding_task, "paced": paced_task}
+
+
 def recorded_task(trace: list[Planned]) -> Task:
-    """Replays one user's requests. Text that only this user sent is made new for each replay."""
+    """Replays one user's requests, and its sub-agents'. Text that only this user sent is made new for each replay."""
     by_user: defaultdict[tuple[str, str], list[Planned]] = defaultdict(list)
     for request in trace:
-        by_user[request.tenant, request.user].append(request)
+        by_user[request.tenant, request.parent or request.user].append(request)
     conversations = list(by_user.values())
     if all(len(turns) == 1 for turns in conversations):
         raise ConfigError("--agents needs a trace with conversations: give their turns one `user`.")
@@ -82,7 +111,12 @@ def recorded_task(trace: list[Planned]) -> Task:
             for part in {part for turn in turns for part in turn.parts}
         }
         return [
-            replace(turn, parts=tuple(map(fresh.__getitem__, turn.parts)), user=f"task{replay:x}")
+            replace(
+                turn,
+                parts=tuple(map(fresh.__getitem__, turn.parts)),
+                user=f"{turn.user}/{replay:x}",
+                parent=turn.parent and f"{turn.parent}/{replay:x}",
+            )
             for turn in turns
         ]
 

@@ -29,6 +29,12 @@ class Planned:
     at: float = 0.0
     model: str = ""  # these two are known only of recorded requests
     cached_tokens: int | None = None
+    think_s: float | None = None  # the pause after this user's last answer
+    parent: str = ""  # the user that started this one as a sub-agent, and waits for it
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(part.tokens for part in self.parts)
 
     def body(self) -> dict[str, Any]:
         """A streaming chat request whose output has a fixed length."""

@@ -2,29 +2,34 @@
 
 import gzip
 import json
+import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from router.config.base import ConfigError
 from router.config.loading import as_text, read_bytes
 
+_UNPACK: dict[bytes, Callable[[bytes], bytes]] = {
+    b"\x1f\x8b": gzip.decompress,
+    b"\xfd7": lzma.decompress,
+}
+
 
 def read_any_text(path: Path) -> str:
-    """Plain or gzipped."""
+    """Plain, gzip or xz."""
     data = read_bytes(path)
     try:
-        return as_text(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, path)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise ConfigError(f"{path}: the gzip data is damaged or cut short") from None
+        return as_text(_UNPACK.get(data[:2], bytes)(data), path)
+    except (gzip.BadGzipFile, lzma.LZMAError, EOFError, zlib.error):
+        raise ConfigError(f"{path}: the compressed data is damaged or cut short") from None
 
 
-def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def json_lines(path: Path, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record, after the words that say where it is."""
-    lines = read_any_text(path).split("\n")
     found = False
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(text.split("\n"), 1):
         # Files joined with `cat` have a BOM where each began.
         if line := line.lstrip("\ufeff").strip():
             where, found = f"{path}: line {number}", True

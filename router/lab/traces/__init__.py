@@ -1,0 +1,1 @@
+"""Reads recorded traffic, in each of the public formats, as a workload."""
