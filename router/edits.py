@@ -1,12 +1,9 @@
-"""Puts an edited config into force in a running router, and names what needs a restart.
-
-`Tenants` watches the files, and takes over the tenants and aliases itself.
-"""
+"""Puts each snapshot of the config into force in a running router, and names what needs a restart."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,8 +12,9 @@ from router.api.surface import Surface
 from router.config.settings import Settings
 from router.decision.buffers import BodyBuffers
 from router.fleet.fleet import Fleet
-from router.fleet.server import Endpoint, Server
-from router.tenancy.reloading import Tenants
+from router.fleet.server import Endpoint, endpoint_name
+from router.tenancy.tenants import Tenants
+from router.tenancy.watcher import ConfigWatcher, Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -33,47 +31,52 @@ _CHECK_S = 0.02
 class Edits:
     def __init__(
         self,
-        settings: Settings,
+        watcher: ConfigWatcher,
         tenants: Tenants,
         fleet: Fleet,
         buffers: BodyBuffers,
         surface: Surface,
-        listed_in: Callable[[Settings], list[Endpoint]],
     ) -> None:
+        self._watcher = watcher
         self._tenants, self._fleet, self._buffers, self._surface = tenants, fleet, buffers, surface
-        self._listed_in, self._listed = listed_in, listed_in(settings)
-        self._started, self._overridden = tenants.settings, tenants.overridden
-        self._in_force = tenants.settings
-        self._drain = frozenset(settings.drain)
+        self._started = self.snapshot = watcher.snapshot
+        self._listed = _listed_in(self.snapshot.settings)
         self._has_new_list = asyncio.Event()
         self._refused = ""
 
     @property
     def problem(self) -> str:
         """Why the files are not wholly in force."""
-        return self._tenants.problem or self._refused
+        return self.snapshot.problem or self._refused
 
     def start(self) -> None:
+        self._fleet.set_drained(self.snapshot.settings.drain)
         self._fleet.set_endpoints(_SOURCE, self._listed)
 
-    def check_drain(self, server: Server) -> None:
-        server.note_drained(not self._drain.isdisjoint(_names_of(server)))
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_list())
+            async for snapshot in self._watcher.snapshots():
+                self.apply(snapshot)
 
-    def apply(self) -> None:
-        """Call after each reload."""
-        if self._tenants.problem:
+    def apply(self, snapshot: Snapshot) -> None:
+        before, settings, servers = self.snapshot.settings, snapshot.settings, self._fleet.servers
+        if snapshot is self.snapshot:
             return
-        before, settings = self._in_force, self._tenants.settings
-        self._in_force = settings
-        refused = list(self._refusals(settings))
+        self.snapshot = snapshot
+        self._tenants.update(snapshot)
+        for server in servers.values():
+            if not server.canary_has_run:
+                server.ask_for_canary()
+        if snapshot.problem:
+            return
+        refused = list(self._refusals(snapshot))
         if settings.replicas != before.replicas and settings.may_start:
-            self._listed = self._listed_in(settings)
+            self._listed = _listed_in(settings)
             self._has_new_list.set()
-        self._drain = frozenset(settings.drain)
-        for server in self._fleet.servers.values():
-            self.check_drain(server)
-        known = {name for server in self._fleet.servers.values() for name in _names_of(server)}
-        if unknown := self._drain - known - {endpoint.name for endpoint in self._listed}:
+        self._fleet.set_drained(settings.drain)
+        known = {name for server in servers.values() for name in server.names}
+        if unknown := set(settings.drain) - known - {endpoint.name for endpoint in self._listed}:
             log.warning(
                 "drain: no replica is named %s; /fleet has their names", ", ".join(sorted(unknown))
             )
@@ -87,7 +90,7 @@ class Edits:
         if refused:
             log.error("an edit is NOT in force: %s", self._refused)
 
-    async def run(self) -> None:
+    async def _follow_list(self) -> None:
         """Replicas that are replaced stay until the new ones have been checked."""
         fleet, current = self._fleet, self._listed
         while True:
@@ -98,7 +101,7 @@ class Edits:
             fleet.set_endpoints(
                 _SOURCE, [*(e for e in current if e.name not in wanted), *wanted.values()]
             )
-            deadline = time.monotonic() + self._started.timeouts.startup_s
+            deadline = time.monotonic() + self._started.settings.timeouts.startup_s
             while time.monotonic() < deadline and any(map(self._is_unchecked, added)):
                 await asyncio.sleep(_CHECK_S)
             fleet.set_endpoints(_SOURCE, current := list(wanted.values()))
@@ -110,19 +113,30 @@ class Edits:
         )
         return server.health == "unknown" or awaits_canary
 
-    def _refusals(self, settings: Settings) -> Iterator[str]:
-        if names := [n for n in _differences(self._started, settings) if n not in RELOADED]:
+    def _refusals(self, snapshot: Snapshot) -> Iterator[str]:
+        started, settings = self._started.settings, snapshot.settings
+        if names := [n for n in _differences(started, settings) if n not in RELOADED]:
             yield f"{', '.join(names)}: only a restart can change this"
-        for name, (winner, in_file) in self._tenants.overridden.items():
-            if in_file != self._overridden[name][1]:
+        for name, (winner, in_file) in snapshot.overridden.items():
+            if in_file != self._started.overridden[name][1]:
                 yield f"{name}: the file does not count, since it is also set by {winner}"
-        if self._started.may_start and not settings.may_start:
+        if started.may_start and not settings.may_start:
             yield "replicas: none would be left, so the list stays; use `drain` to stop them all"
 
 
-def _names_of(server: Server) -> tuple[str, str]:
-    """A pod has a name and an address."""
-    return server.name, server.endpoint.url.partition("://")[2]
+def _listed_in(settings: Settings) -> list[Endpoint]:
+    return [
+        Endpoint(
+            endpoint_name(r.url),
+            r.url,
+            weight=r.weight,
+            cache_tokens=r.cache_tokens,
+            role=r.role,
+            pull_address=r.pull_address,
+            offload_tokens=r.offload_tokens,
+        )
+        for r in settings.replicas
+    ]
 
 
 def _differences(old: BaseModel, new: BaseModel, prefix: str = "") -> Iterator[str]:

@@ -5,13 +5,13 @@ import time
 from dataclasses import dataclass
 
 from router.config.settings import Settings
+from router.fleet.checks.transfer_canary import TransferCanary
 from router.fleet.fleet import Fleet
 from router.fleet.server import Server
-from router.fleet.tokenizer_loader import TokenizerLoader
-from router.fleet.transfer_canary import TransferCanary
+from router.fleet.tokenizers.loader import TokenizerLoader
 from router.hints.limits import LimitSharing
 from router.hints.sharing import Sharing
-from router.tenancy.reloading import Tenants
+from router.tenancy.tenants import Tenants
 
 
 @dataclass
@@ -25,10 +25,13 @@ class Readiness:
     transfer_canary: TransferCanary
     sharing: Sharing | None
     limit_sharing: LimitSharing | None
+    is_draining: bool = False
     _patient_until: float = math.inf
 
     def why_not(self) -> str:
         """Empty if it is ready."""
+        if self.is_draining:
+            return "shutting down"
         # A router that holds requests for a replica to start must go on getting them.
         if not self.settings.queue.wait_for_replica_s and (cause := self._why_no_replica()):
             return cause

@@ -14,12 +14,12 @@ import jinja2
 from router.config.base import ConfigError, Section
 from router.config.loading import read_text
 from router.config.settings import ModelSettings, Settings
-from router.fleet.probes import CHECKED_ROUTES
+from router.fleet.checks.probes import CHECKED_ROUTES
 from router.hints.client import Address
 from router.prompt.template import ChatTemplate
 from router.telemetry.usage_log import is_standard_output
-from router.tenancy.reloading import Tenants
 from router.tenancy.roster import Source
+from router.tenancy.watcher import ConfigWatcher
 from router.tls import ServerTls, UpstreamTls
 
 
@@ -45,15 +45,15 @@ def check_settings(settings: Settings, file: Path | None, in_pipeline: bool = Fa
     return skipped
 
 
-def load_tenants(
+def watch_config(
     settings: Settings,
     file: Path | None,
     flags: Mapping[str, Any],
     env: Mapping[str, str],
     in_pipeline: bool = False,
-) -> Tenants:
+) -> ConfigWatcher:
     config = file if file and file.is_file() else settings
-    return Tenants(Source(config, flags, dict(env), in_pipeline))
+    return ConfigWatcher(Source(config, flags, dict(env), in_pipeline))
 
 
 def _checks(settings: Settings, in_pipeline: bool) -> Iterator[_Check]:

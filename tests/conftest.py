@@ -11,7 +11,7 @@ import uvloop
 from hypothesis import settings
 
 from router.config.settings import ModelSettings
-from router.fleet.tokenizer_files import find_tokenizer
+from router.fleet.tokenizers.files import find_tokenizer
 from router.lab.workloads.words import write_tokenizer
 from router.prompt.encoder import Encoder
 from tests.rig.redis import RedisServer
@@ -122,3 +122,11 @@ def warmroute():
         return result
 
     return run
+
+
+@pytest.fixture
+def long_pauses(monkeypatch):
+    """Routers keep blocks for long, so that no test of the hold races a clock."""
+    monkeypatch.setattr("router.routing.pauses._LEAST_S", 1000)
+    monkeypatch.setattr("router.routing.engine_stats.EngineStats.refill_s", 1e6)
+    monkeypatch.setattr("router.routing.scheduler._LEARN_EVERY_S", 0)

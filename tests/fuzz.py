@@ -27,10 +27,10 @@ with (
     from router.prompt.encoder import Encoders
     from router.prompt.fingerprint import Fingerprinter, Model
     from router.prompt.inputs import unlimited
-    from router.routing.dispatch import Dispatcher, QueueLimits
     from router.routing.placement import Placer
     from router.routing.policies import Tuning
     from router.routing.replica import Replica
+    from router.routing.scheduler import QueueLimits, Scheduler
     from router.tenancy.directory import Caller
     from router.tenancy.sealing import CacheSpace
     from tests.rig import DATA
@@ -77,8 +77,8 @@ def hints(data):
     if (batch := read_batch(data)) is None:
         return False
     placer, replica = _index()
-    peers = Peers(Dispatcher(placer, QueueLimits(), lambda _: []), ())
-    peers.apply_hints(batch.hints)
+    peers = Peers(Scheduler(placer, None, QueueLimits()))
+    peers.apply_hints(batch.hints, 0)
     peers.apply_load(batch, {}, 0)
     for hint in batch.hints:
         placer.occupancy.match(hint.chain)

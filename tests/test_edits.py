@@ -7,20 +7,20 @@ import openai
 import pytest
 import yaml
 
-from router.tenancy import reloading, roster
+from router.tenancy import roster, watcher
 from tests.rig.sdks import Sdks
 from tests.rig.stack import MODEL, SECRET, TENANTS, chat, key, until
 
 
 @pytest.fixture(autouse=True)
 def read_in_this_process(monkeypatch):
-    monkeypatch.setattr(reloading, "read_in_child", roster.read)
+    monkeypatch.setattr(watcher, "read_in_child", roster.read)
 
 
 async def edit(router, **changes):
     config = yaml.safe_load(router.config_file.read_text()) | changes
     router.config_file.write_text(yaml.safe_dump(config))
-    await router.app.tenants.reload()
+    await router.reload()
 
 
 async def test_replicas_are_swapped_under_load_with_no_request_lost(stack):
@@ -104,8 +104,8 @@ async def test_aliases_limits_and_the_secret_change_and_what_cannot_is_named(sta
 
 
 async def test_a_signal_reloads_without_waiting_for_the_next_poll(stack, monkeypatch):
-    monkeypatch.setattr(reloading, "POLL_S", 3600)
+    monkeypatch.setattr(watcher, "POLL_S", 3600)
     router = await stack.router([], ready=False)
     router.config_file.write_text(router.config_file.read_text() + "aliases: {a: b}")
-    router.app.tenants.ask_for_reload()
+    router.app.watcher.ask_for_reload()
     await until(lambda: router.app.tenants.aliases)

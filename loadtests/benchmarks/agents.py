@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from router.lab.display import number, percent, print_table
 from router.lab.simulation.baselines import PEER_RULES
 from router.lab.simulation.closed_loop import run_agents
-from router.lab.simulation.world import Setup
+from router.lab.simulation.setup import Setup
 from router.lab.workloads.agent_tasks import ClosedLoop, coding_task
 from router.lab.workloads.generators import Size
 from router.routing.patience import LONGEST_S, STREAM_S

@@ -21,7 +21,7 @@ from router.lab.bench.summary import summarise
 from router.lab.display import number, percent, print_table
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation.closed_loop import run_agents
-from router.lab.simulation.world import Setup
+from router.lab.simulation.setup import Setup
 from router.lab.workloads.agent_tasks import ClosedLoop, Step, coding_task
 from router.lab.workloads.generators import Size
 from router.prompt.chain import STRIDE

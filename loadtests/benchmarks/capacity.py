@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 from matplotlib.figure import Figure
+from router.routing.prices import LEAST_PRICE
 
 from router.lab.display import print_table
 from router.lab.engine.profiles import DEFAULT_ENGINE
@@ -23,12 +24,12 @@ from router.lab.simulation.capacity import (
     summarise,
     times_at,
 )
-from router.lab.simulation.world import Setup, World
+from router.lab.simulation.setup import Setup
+from router.lab.simulation.world import World
 from router.lab.statistics import geometric_mean
 from router.lab.traces.reading import read_trace
 from router.lab.workloads.generators import WORKLOADS, Size, plan
 from router.routing.policies import Tuning
-from router.routing.prices import LEAST_PRICE
 
 TINY = ["--only unique --seeds 1 --jobs 1 --replicas 2 --requests 100"]
 

@@ -24,7 +24,7 @@ import typer
 from loadtests.benchmarks import common
 from loadtests.benchmarks.live import reworded
 from loadtests.benchmarks.other_routers import SPLITTING_PEERS, splitting_peer
-from router.fleet.probes import GENERATION_PROBES
+from router.fleet.checks.probes import GENERATION_PROBES
 from router.lab import processes
 from router.lab.bench.client import Result
 from router.lab.bench.schedule import schedule_of

@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 from typing import Literal
 
 from router.config.settings import ModelSettings
-from router.fleet.tokenizer_files import find_tokenizer
+from router.fleet.tokenizers.files import find_tokenizer
 from router.prompt.encoder import Encoder
 from tests.prompt.vocabularies import text_in, words_of
 

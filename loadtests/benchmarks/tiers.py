@@ -9,7 +9,7 @@ from router.lab.display import print_table
 from router.lab.engine.profiles import DEFAULT_ENGINE
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.capacity import Slo, capacity
-from router.lab.simulation.world import Setup
+from router.lab.simulation.setup import Setup
 from router.lab.workloads.generators import Size, plan
 
 TINY = ["--only chat --replicas 2 --requests 100"]

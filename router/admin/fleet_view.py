@@ -4,22 +4,23 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from router.admin.status.parts import Parts
 from router.fleet.fleet import Fleet
 from router.fleet.metrics_page import EnginePage
 from router.fleet.server import Server
 from router.prompt.fingerprint import Model
-from router.routing.dispatch import Dispatcher
-from router.telemetry.reporter import Reporter, fields_of
+from router.telemetry.reporter import fields_of
 
 
-def describe(
-    summary: dict[str, Any], fleet: Fleet, dispatcher: Dispatcher, reporter: Reporter
-) -> Iterator[bytes]:
+def describe(parts: Parts) -> Iterator[bytes]:
     """One JSON object, in parts."""
+    fleet, queue, reporter = parts.fleet, parts.scheduler.queue, parts.decider.reporter
     view = {
-        **summary,
+        "policy": parts.settings.policy,
+        "unready": parts.why_unready(),
+        "redis": parts.redis,
         "models": [_describe_model(name, model) for name, model in fleet.models.items()],
-        "queue": {"requests": len(dispatcher.queue), "tokens": dispatcher.queue.tokens},
+        "queue": {"requests": len(queue), "tokens": queue.tokens},
         "recent": [fields_of(record) for record in reversed(reporter.recent)],
     }
     yield json.dumps(view).encode()[:-1] + b', "replicas": ['
@@ -38,7 +39,7 @@ def _describe_model(name: str, model: Model) -> dict[str, Any]:
 
 
 def _describe_replica(fleet: Fleet, server: Server, number: int | None) -> dict[str, Any]:
-    replica = server.engines[number].replica
+    replica = server.engines[number]
     engines = server.page.engines
     engine = engines.get(number) if number is not None else next(iter(engines.values()), None)
     engine = engine or EnginePage()
@@ -57,10 +58,11 @@ def _describe_replica(fleet: Fleet, server: Server, number: int | None) -> dict[
         "requests": replica.requests,
         "prefill_tokens": replica.prefill,
         "tokens_in_flight": replica.tokens,
-        "share": round(replica.effective_weight, 2),
+        "share": round(replica.speed, 2),
         "prefill_tokens_per_s": round(replica.prefill_rate),
         "cache_tokens": replica.cache_tokens,
         "cache_tokens_held": fleet.placer.occupancy.tokens_held(replica),
+        "protected_tokens": replica.protected_tokens,
         "offload_tokens": replica.offload_tokens,
         "offload_tokens_held": fleet.placer.occupancy.tokens_offloaded(replica),
         "offload_is_assumed": replica.offload_is_assumed,

@@ -1,24 +1,29 @@
 """The metrics that are read from the router's state when they are scraped."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+import time
+from collections.abc import Callable, Iterator, Mapping
 
 from router.admin.status.engines import Engines
-from router.decision.decider import Decider
+from router.admin.status.parts import Parts
+from router.decision import standby
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
-from router.fleet.kubernetes import Discovery
 from router.fleet.reuse import pages_of
-from router.hints.sharing import Sharing
-from router.routing.dispatch import Dispatcher
+from router.routing.queue import FairQueue
 from router.routing.replica import Replica
 from router.telemetry.metrics import Metrics
 
 
-def export_gauges(
-    metrics: Metrics, decider: Decider, watches: list[Discovery], sharing: Sharing | None
-) -> None:
+def export_gauges(metrics: Metrics, parts: Parts, engines: Engines) -> None:
     gauge, gauges = metrics.gauge, metrics.gauges
-    standby = () if decider.standby is None else decider.standby
-    _export_fleet(metrics, decider.fleet, decider.admission.dispatcher, standby)
+    decider, scheduler, watches, sharing = (
+        parts.decider,
+        parts.scheduler,
+        parts.watches,
+        parts.sharing,
+    )
+    _export_fleet(metrics, parts.fleet, scheduler.queue)
+    _export_savings(metrics, engines)
+    _export_front_door(metrics, parts)
     gauge("requests_in_flight", "Requests inside this router.", lambda: decider.limits.in_flight)
     gauge("buffered_bytes", "Request bodies held in memory.", lambda: decider.buffers.bytes)
     gauges(
@@ -29,11 +34,23 @@ def export_gauges(
         "discovery_up", "0 while a Service cannot be watched.", ("service",),
         lambda: [((watch.name,), watch.is_connected) for watch in watches],
     )  # fmt: skip
-    gauge("tenants_stale", "1 after a failed reload.", lambda: bool(decider.tenants.problem))
-    if holding := decider.holding:
-        gauge("conversations_running", "Agents with a place, on any router.", holding.running)
-        gauge("conversations_held", "Agents whose turn this router holds.", holding.held)
-        gauge("cache_pressure", "What conversations need, over the caches' size.", holding.pressure)
+    gauge("tenants_stale", "1 after a failed reload.", lambda: bool(parts.edits.snapshot.problem))
+    if scheduler.may_hold:
+        gauge(
+            "conversations_running",
+            "Conversations whose blocks are protected, on any router.",
+            lambda: scheduler.placer.protection.conversations(time.monotonic()),
+        )
+        gauge(
+            "conversations_held",
+            "Requests that wait in this router for cache room.",
+            lambda: scheduler.queue.waiting_for("no_room"),
+        )
+        gauge(
+            "cache_pressure",
+            "What conversations need over the caches' size, for the fullest model.",
+            lambda: scheduler.highest_pressure,
+        )
     if sharing:
         gauge("redis_up", "1 while hints are shared.", lambda: bool(sharing.is_up))
         gauge("redis_peers", "Other routers heard from.", lambda: len(sharing.peers))
@@ -45,7 +62,7 @@ def export_gauges(
         gauge("redis_outbox_bytes", "Hints waiting to be sent.", lambda: sharing.outbox.bytes)
 
 
-def export_savings(metrics: Metrics, engines: Engines) -> None:
+def _export_savings(metrics: Metrics, engines: Engines) -> None:
     """Every router reads the same engines, so these are not to be summed over routers."""
 
     def by_model(name: str, meaning: str, read: Callable[[], Mapping[str, float]]) -> None:
@@ -64,7 +81,7 @@ def export_savings(metrics: Metrics, engines: Engines) -> None:
     )
 
 
-def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher, standby: Sized) -> None:
+def _export_fleet(metrics: Metrics, fleet: Fleet, queue: FairQueue) -> None:
     def per_replica(name: str, meaning: str, read: Callable[[Replica], float]) -> None:
         metrics.gauges(
             f"replica_{name}", meaning, ("replica",),
@@ -83,10 +100,10 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher, standb
 
     def queued_seconds() -> float:
         live = [replica for replica in fleet.server_of if is_up(replica)]
-        tokens = dispatcher.queue.tokens + sum(replica.own.prefill for replica in live)
+        tokens = queue.tokens + sum(replica.own.prefill for replica in live)
         known_s = tokens * len(live) / sum(replica.prefill_rate for replica in live) if live else 0
         # The size of a request for a model with no replica is not known, so each counts a second.
-        return known_s + len(standby)
+        return known_s + queue.waiting_for("no_replica")
 
     per_replica("up", "1 if the replica gets requests.", is_up)
     per_replica("requests", "Requests in flight, from any sender.", lambda r: r.requests)
@@ -112,10 +129,12 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher, standb
     )
     metrics.gauge(
         "queue_requests",
-        "Requests held in this router.",
-        lambda: len(dispatcher.queue) + len(standby),
+        "Requests that wait in this router for a replica, or for a saturated one.",
+        lambda: len(queue) - queue.waiting_for("no_room"),
     )
-    metrics.gauge("queue_tokens", "Their uncached tokens.", lambda: dispatcher.queue.tokens)
+    metrics.gauge(
+        "queue_tokens", "Uncached tokens of all requests that wait.", lambda: queue.tokens
+    )
     metrics.gauge(
         "queued_work_seconds",
         "Replica-seconds of prefill that this router holds or has sent. Sum it over routers.",
@@ -144,14 +163,14 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, dispatcher: Dispatcher, standb
     )  # fmt: skip
 
 
-def export_front_door(metrics: Metrics, decider: Decider, edit_problem: Callable[[], str]) -> None:
-    gauge, keys = metrics.gauge, decider.tenants.signing_keys
+def _export_front_door(metrics: Metrics, parts: Parts) -> None:
+    gauge, decider, keys = metrics.gauge, parts.decider, parts.decider.tenants.signing_keys
     gauge("sign_in_failing", "1 while its keys cannot be fetched.", lambda: bool(keys.problem))
-    gauge("config_stale", "1 while an edit is not in force.", lambda: bool(edit_problem()))
-    if (standby := decider.standby) is not None:
+    gauge("config_stale", "1 while an edit is not in force.", lambda: bool(parts.edits.problem))
+    if decider.waiting.awaits_replicas:
         metrics.gauges(
             "standby_requests", "Requests that wait for a model's first replica.", ("model",),
-            lambda: [((model,), count) for model, count in standby.by_model().items()],
+            lambda: [((m,), n) for m, n in standby.by_model(parts.fleet, parts.scheduler.queue).items()],
         )  # fmt: skip
     if usage := decider.reporter.usage_log:
         gauge("usage_log_failing", "1 while it cannot be written.", lambda: bool(usage.problem))

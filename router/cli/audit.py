@@ -12,7 +12,7 @@ from yarl import URL
 from router.cli.options import one_of, url_of
 from router.config.base import ConfigError
 from router.config.transfers import TransferSettings, host_and_port
-from router.fleet.probes import PROBES, STORE_PROBE_WORDS
+from router.fleet.checks.probes import PROBES, STORE_PROBE_WORDS
 
 if TYPE_CHECKING:
     from router.lab.tools.audit import Finding

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from router.config.base import ConfigError
 from router.config.settings import ModelSettings
-from router.fleet.tokenizer_files import TokenizerMissing, find_tokenizer
+from router.fleet.tokenizers.files import TokenizerMissing, find_tokenizer
 from router.prompt.encoder import Encoder
 
 

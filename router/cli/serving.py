@@ -19,9 +19,9 @@ from router.config.base import ConfigError
 from router.config.loading import load_settings
 from router.config.settings import Settings
 from router.pacing import collect_garbage
-from router.startup import check_settings, load_tenants
+from router.startup import check_settings, watch_config
 from router.telemetry.logs import configure_logging
-from router.tenancy.reloading import Tenants
+from router.tenancy.watcher import ConfigWatcher
 
 ConfigFile = Annotated[Path | None, Option("--config", help="A YAML file of settings.")]
 
@@ -78,22 +78,22 @@ def serve(
     if not settings.may_start:
         raise ConfigError("There is nothing to route to: give --replica, --dns or --service.")
     check_settings(settings, config)
-    tenants = load_tenants(settings, config, flags, os.environ)
+    watcher = watch_config(settings, config, flags, os.environ)
     configure_logging(settings.log_level, settings.log_format)
     # Each stream takes two sockets, and the usual soft limit is 1,024.
     with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         wanted = 1 << 20 if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    raise typer.Exit(uvloop.run(_serve(settings, tenants, os.environ)))
+    raise typer.Exit(uvloop.run(_serve(settings, watcher, os.environ)))
 
 
-async def _serve(settings: Settings, tenants: Tenants, env: Mapping[str, str]) -> int:
-    router, loop = Router(settings, tenants, env), asyncio.get_running_loop()
+async def _serve(settings: Settings, watcher: ConfigWatcher, env: Mapping[str, str]) -> int:
+    router, loop = Router(settings, watcher, env), asyncio.get_running_loop()
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, None)
-    loop.add_signal_handler(signal.SIGHUP, tenants.ask_for_reload)
+    loop.add_signal_handler(signal.SIGHUP, watcher.ask_for_reload)
     async with router.running():
         collecting = asyncio.create_task(collect_garbage(router.fleet.pacer))
         await _first_of(asyncio.create_task(signals.get()), router.fault)
@@ -125,17 +125,17 @@ def check_config(
     file = file or config
     settings = load_settings(file, {}, os.environ, in_pipeline)
     skipped = check_settings(settings, file, in_pipeline)
-    tenants = load_tenants(settings, file, {}, os.environ, in_pipeline)
-    if skipped := [*skipped, *tenants.skipped]:
+    watcher = watch_config(settings, file, {}, os.environ, in_pipeline)
+    if skipped := [*skipped, *watcher.skipped]:
         print(f"Not here, so not checked: {', '.join(dict.fromkeys(skipped))}.", file=sys.stderr)
-    if tenants.warning:
-        print(f"Warning: {tenants.warning}.", file=sys.stderr)
+    if warning := watcher.snapshot.warning:
+        print(f"Warning: {warning}.", file=sys.stderr)
     if show:
         print(settings.model_dump_json(indent=2))
         return
     sources = len(settings.replicas) + len(settings.dns) + len(settings.kubernetes.sources)
-    directory = tenants.directory
-    callers = f"{len(directory.tenants)} tenant(s)" if directory else "callers not isolated"
+    roster = watcher.snapshot.roster
+    callers = f"{len(roster.tenants)} tenant(s)" if roster else "callers not isolated"
     print(f"OK: {sources} source(s) of replicas, policy {settings.policy}, {callers}")
     kubernetes = settings.kubernetes
     if not settings.may_start:

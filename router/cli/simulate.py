@@ -70,8 +70,8 @@ def simulate(
     from router.lab.simulation import notes, questions
     from router.lab.simulation.capacity import Slo
     from router.lab.simulation.fit import fit_engine
+    from router.lab.simulation.setup import POLICIES, Setup
     from router.lab.simulation.traffic import Traffic
-    from router.lab.simulation.world import POLICIES, Setup
     from router.lab.traces.reshaping import cautions
     from router.lab.workloads import agent_tasks, generators
 

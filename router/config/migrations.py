@@ -9,3 +9,12 @@ def current_permissions(allow: Any) -> Any:
     """`mm_payload` opened nothing."""
     allow = as_list(allow)
     return [name for name in allow if name != "mm_payload"] if isinstance(allow, list) else allow
+
+
+def current_routing(routing: Any) -> Any:
+    """Two settings have lost their mechanisms, and two prices are no longer learnt if null."""
+    if not isinstance(routing, dict):
+        return routing
+    gone = {"churn_cost", "slow_start_s"}
+    gone |= {name for name in ("in_flight_cost", "stall_cost") if routing.get(name) is None}
+    return {name: value for name, value in routing.items() if name not in gone}

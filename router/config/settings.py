@@ -20,6 +20,7 @@ from yarl import URL
 
 from router.config.aliases import AliasSettings
 from router.config.base import Port, Section, as_list
+from router.config.migrations import current_routing
 from router.config.picker import PickerSettings
 from router.config.tenants import (
     CanarySettings,
@@ -30,10 +31,9 @@ from router.config.tenants import (
 )
 from router.config.tls import TlsSettings, UpstreamTlsSettings
 from router.config.transfers import HostAndPort, TransferSettings
-from router.routing.dispatch import QueueLimits
-from router.routing.outliers import EjectionRules
 from router.routing.patience import Patience
 from router.routing.policies import PolicyName, Tuning
+from router.routing.scheduler import QueueLimits
 from router.routing.splitting import Role
 
 MIB = 1 << 20
@@ -125,16 +125,16 @@ class KubernetesSettings(Section):
 
 class RoutingSettings(Section):
     miss_cost: NonNegativeFloat = Tuning.miss_cost
-    in_flight_cost: NonNegativeFloat | None = Tuning.in_flight_cost
-    stall_cost: NonNegativeFloat | None = Tuning.stall_cost
-    churn_cost: NonNegativeFloat = Tuning.churn_cost
+    in_flight_cost: NonNegativeFloat = Tuning.in_flight_cost
+    stall_cost: NonNegativeFloat = Tuning.stall_cost
     hash_window_tokens: PositiveInt = Tuning.hash_window_tokens
     hash_load_factor: Annotated[float, Field(ge=1)] = Tuning.hash_load_factor
     window_tokens: Annotated[int, Field(ge=64)] = 131_072
-    slow_start_s: NonNegativeFloat = 30.0
+
+    _migrate = model_validator(mode="before")(current_routing)
 
     def tuning(self) -> Tuning:
-        return Tuning(**self.model_dump(exclude={"window_tokens", "slow_start_s"}))
+        return Tuning(**self.model_dump(exclude={"window_tokens"}))
 
 
 class QueueSettings(Section):
@@ -146,7 +146,7 @@ class QueueSettings(Section):
     max_hold_s: NonNegativeFloat | None = None  # 0 turns the hold off
 
     def limits(self) -> QueueLimits:
-        return QueueLimits(**self.model_dump(exclude={"max_hold_s", "wait_for_replica_s"}))
+        return QueueLimits(**self.model_dump(exclude={"max_hold_s"}))
 
     def patience(self) -> Patience:
         return Patience(self.max_hold_s, self.max_wait_s)
@@ -155,15 +155,10 @@ class QueueSettings(Section):
 class HealthSettings(Section):
     interval_s: PositiveFloat = 1.0
     timeout_s: PositiveFloat = 3.0
-    eject_after_failures: PositiveInt = EjectionRules.after_failures
-    first_ejection_s: PositiveFloat = EjectionRules.first_s
-    longest_ejection_s: PositiveFloat = EjectionRules.longest_s
+    eject_after_failures: PositiveInt = 5
+    first_ejection_s: PositiveFloat = 2.0
+    longest_ejection_s: PositiveFloat = 60.0
     stalled_after_s: PositiveFloat = 30.0
-
-    def ejection(self) -> EjectionRules:
-        return EjectionRules(
-            self.eject_after_failures, self.first_ejection_s, self.longest_ejection_s
-        )
 
 
 class RetrySettings(Section):

@@ -5,25 +5,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from router.api.errors import ApiError
-from router.decision import eligibility, naming
-from router.decision.admission import Admission
+from router.decision import eligibility, naming, standby
 from router.decision.background import Background
 from router.decision.buffers import BodyBuffer, BodyBuffers
 from router.decision.decision import Decision
 from router.decision.helper import Context
-from router.decision.holding import Holding
 from router.decision.inquiries import Inquiries
 from router.decision.limits import TenantLimits
 from router.decision.offload import Offload
 from router.decision.parsing import FollowsResponse, ParsedBody, UnknownModel
 from router.decision.request import Request
-from router.decision.standby import Standby
+from router.decision.waiting import Waiting
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
 from router.prompt.chain import Prompt
 from router.prompt.fingerprint import Model
+from router.routing.placement import Lease
 from router.telemetry.reporter import Reporter
 from router.tenancy.directory import LONGEST_NAME, USER_HEADER, Caller
-from router.tenancy.reloading import Tenants
+from router.tenancy.tenants import Tenants
 from router.tenancy.tokens import UnknownSigner
 
 
@@ -34,12 +33,10 @@ class Decider:
     limits: TenantLimits
     buffers: BodyBuffers
     offload: Offload
-    admission: Admission
+    waiting: Waiting
     reporter: Reporter
     background: Background
     inquiries: Inquiries = field(default_factory=Inquiries)
-    holding: Holding | None = None
-    standby: Standby | None = None
 
     async def decide(self, request: Request) -> Decision:
         """Gives a decision, which the caller must settle, or raises with nothing left held."""
@@ -48,54 +45,49 @@ class Decider:
         try:
             if has_body := request.has_body:
                 await request.read_body(decision.body)
-            if (pacer := self.admission.pacer).is_busy:
+            if (pacer := self.fleet.pacer).is_busy:
                 await pacer.turn("requests")
                 decision.body.check_kept()
             began = time.monotonic()
             # Parsing resolves the model, seals and fingerprints.
             decision.parsed = await self._parse(decision) if has_body else _no_body(request)
-            if self.standby is None:
+            try:
                 decision.job = eligibility.job_for(self.fleet, decision)
-            else:
-                decision.job = await self.standby.job_for(decision)
-                began += request.record.queue_s or 0
+            except ApiError as error:
+                await self._outlast(decision, error)
             if caller.rate:
                 longest_context = max(self.fleet.catalog.context_lengths, default=0)
                 self.limits.reserve(caller, request, decision.parsed, longest_context)
             if decision.parsed.in_background and caller.is_metered:
                 decision.follow_on = self.background.follow
-            if self.holding and (turn := self.holding.follow(decision)) and turn.is_held:
-                began += await self.holding.wait(decision, turn)
-            is_placed = self.admission.place_now(decision)
+            began += request.record.queue_s or 0
+            answer = self.waiting.submit(decision)
             request.record.routing_s = routing_s = time.monotonic() - began
             pacer.note_request(routing_s)
-            if not is_placed:
-                try:
-                    await self.admission.wait_for_place(decision)
-                except ApiError as error:
-                    await self.outlast(decision, error)
+            if not isinstance(answer, Lease):
+                await self.waiting.wait(decision, answer)
         except BaseException:
             decision.settle(was_sent=False)
             self._note_work_so_far(request)
             raise
         return decision
 
-    async def outlast(self, decision: Decision, error: ApiError) -> None:
-        """Raises `error`, unless the request has lost its last replica and may wait for another."""
-        if self.standby is None or error.code != "no_replica":
-            raise error
-        await self.standby.until_served(decision, error)
-        await self.admission.wait_for_place(decision)
-
     async def list_models(self, request: Request) -> list[bytes] | None:
         """The cards that the caller may see, in JSON; None if only a replica can say."""
         caller = await self._identify(request)
         if UNLISTED_MODEL in self.fleet.models:
             return None
-        at_zero = () if self.standby is None else self.standby.models
+        at_zero = self.fleet.known_models if self.waiting.awaits_replicas else ()
         if not (self.fleet.models or at_zero):
             raise eligibility.unknown_model(self.fleet, caller, "")
         return naming.model_cards(self.fleet, caller, at_zero)
+
+    async def _outlast(self, decision: Decision, error: ApiError) -> None:
+        """Waits for a replica if the pool scales from zero, and makes the job again."""
+        if self.waiting.awaits_replicas:
+            parsed, is_served = decision.parsed, standby.is_served(self.fleet, decision, error)
+            await self.waiting.until(decision, parsed.model, is_served, parsed.stream)
+        decision.job = eligibility.job_for(self.fleet, decision)
 
     async def _identify(self, request: Request) -> Caller:
         try:
@@ -166,15 +158,16 @@ class Decider:
 
     def _note_work_so_far(self, request: Request) -> None:
         """It may count some waiting as work, which only makes one round of the loop shorter."""
-        self.admission.pacer.note_request(time.monotonic() - request.record.started_at)
+        self.fleet.pacer.note_request(time.monotonic() - request.record.started_at)
 
     async def _stand_in(self, decision: Decision, unknown: UnknownModel) -> Mapping[str, Model]:
         """The replicas' lists are late and incomplete, so a name that none has is tried anyway."""
         caller, models = decision.caller, self.fleet.models
         name, alias = unknown.name, unknown.alias
         is_allowed = alias or not name or caller.models is None or name in caller.models
-        if self.standby is not None and is_allowed:
-            await self.standby.until_listed(decision, unknown)
+        if self.waiting.awaits_replicas and is_allowed:
+            is_listed = standby.is_listed(self.fleet, unknown)
+            await self.waiting.until(decision, name, is_listed, unknown.is_stream)
             if not name or name in models or UNLISTED_MODEL in models:
                 return models
         answered = None

@@ -10,9 +10,8 @@ from router.decision.limits import TenantLimits
 from router.decision.parsing import ParsedBody
 from router.decision.request import Request
 from router.fleet.server import Server
-from router.routing.hold import Hold, Turn
+from router.routing.job import Job
 from router.routing.placement import Lease
-from router.routing.queue import Job
 from router.telemetry.record import CLIENT_GONE
 from router.tenancy import response_ids
 from router.tenancy.directory import Caller
@@ -22,7 +21,7 @@ class Decision:
     """A front end sends `body_parts()` to `server`, tells the decision what it observes, and calls
     `settle` on every ending. Nothing else releases a lease, a body or a place in a limit."""
 
-    __slots__ = ("_is_settled", "_limits", "body", "caller", "failures", "follow_on", "followed", "job",
+    __slots__ = ("_is_settled", "_limits", "body", "caller", "failures", "follow_on", "job",
                  "lease", "leases", "may_transfer", "on_accepted", "on_unknown_name", "parsed", "request",
                  "response_id", "server", "tried")  # fmt: skip
 
@@ -39,7 +38,6 @@ class Decision:
         self._limits, self._is_settled = limits, False
         self.request, self.caller, self.body = request, caller, body
         self.leases: list[Lease] = []
-        self.followed: tuple[Hold, Turn] | None = None  # if it may be a turn of a conversation
         self.tried: list[Server] = []
         self.failures: list[tuple[Server, str]] = []  # not yet known to be the servers' fault
         # Set if the replicas do not list the model, and told whether one of them served it.
@@ -55,12 +53,10 @@ class Decision:
         self.leases.append(lease)
         self.tried.append(server)
         self.lease, self.server = lease, server
-        if self.followed:
-            hold, turn = self.followed
-            hold.placed(turn, lease)
         record = self.request.record
         record.replica, record.reason = lease.replica.name, lease.reason
-        record.predicted = lease.cached
+        record.predicted, record.passed_over = lease.cached, lease.passed_over
+        record.scores, record.popular = lease.choice.scores, lease.choice.popular
         record.attempts += 1
 
     def body_parts(self, transfer_params: bytes = b"") -> list[bytes]:
@@ -86,9 +82,18 @@ class Decision:
         ending = b'%b,"kv_transfer_params":%b}' % (self.parsed.legs.prefill, transfer_params)
         return [*self.body.chunks, ending]
 
-    def attempt_failed(self) -> None:
+    def attempt_failed(self, why: str, culprit: str = "") -> None:
+        record = self.request.record
+        failure = culprit or record.replica, why, time.monotonic() - record.started_at
+        record.failed_attempts += (failure,)
+        self.give_back(self.lease)
+
+    def give_back(self, lease: Lease) -> None:
         """The replica did not take the request, so it has not cached the prompt either."""
-        self.lease.close(arrived=False)
+        lease.close(arrived=False)
+
+    def prefill_ended(self, lease: Lease, usage: Usage | None) -> None:
+        lease.close(now=time.monotonic(), cached_tokens=usage.cached if usage else None)
 
     def answer_began(self) -> None:
         """No retry is possible now, so the body is no longer needed."""
@@ -125,18 +130,10 @@ class Decision:
         else:
             self.close_account()
         self.body.release()
-        try:
-            for lease in self.leases:
-                lease.close(
-                    arrived=was_sent,
-                    output_tokens=record.output,
-                    now=now,
-                    cached_tokens=record.cached,
-                )
-        finally:
-            if self.followed:
-                hold, turn = self.followed
-                hold.ended(turn, now, record.cached)
+        for lease in self.leases:
+            lease.close(
+                arrived=was_sent, output_tokens=record.output, now=now, cached_tokens=record.cached
+            )
 
     def close_account(self) -> None:
         """Bills the request, and gives up its place in its tenant's limits."""

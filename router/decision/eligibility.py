@@ -5,8 +5,9 @@ from router.api.routes import Route
 from router.decision.decision import Decision
 from router.decision.request import RANK_HEADER
 from router.fleet.fleet import Fleet
+from router.prompt.chain import Prompt
 from router.routing.constraint import Constraint
-from router.routing.queue import Job
+from router.routing.job import Job
 from router.tenancy import response_ids
 from router.tenancy.directory import Caller
 
@@ -33,10 +34,11 @@ def job_for(fleet: Fleet, decision: Decision) -> Job:
         constraint = _at_rank(fleet, constraint, request.headers[RANK_HEADER].strip())
     is_indexed = not (decision.on_unknown_name or (space and space.scope == "request"))
     is_pinned = bool(parsed.response_id)
-    job = Job(parsed.prompt, constraint, caller.flow, is_indexed, parsed.stream, is_pinned)
-    model = fleet.models.get(parsed.model)
-    job.uses_adapter = bool(decision.on_unknown_name or (model and model.name != model.base))
-    job.most_steps = 1 if route.is_pooling else max(0, parsed.max_output_tokens)
+    prompt = parsed.prompt
+    if prompt.exact and prompt.inputs == 1 and fleet.is_too_long(constraint.model, prompt.tokens):
+        prompt = Prompt()  # the engine will refuse it at once, so it is no load and must not wait
+    job = Job(prompt, constraint, caller.flow, is_indexed, parsed.stream, is_pinned)
+    job.queued_s = request.record.queue_s
     return job
 
 

@@ -14,7 +14,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
-from router.routing.queue import Flow
+from router.routing.job import Flow
 
 _REMEMBERED_CONVERSATIONS = 16_384
 _BACKLOG = 2  # bodies waiting for one helper, from which on an idle one takes some
@@ -65,13 +65,13 @@ class HelperQueue(Generic[Item]):
         # By home; under None are the bodies that have none.
         self._waiting: defaultdict[int | None, list[_Entry[Item]]] = defaultdict(list)
         self._homes: OrderedDict[int, int] = OrderedDict()
-        self._next_turns: dict[str, float] = {}  # by tenant
+        self._next_turns: dict[int, float] = {}  # by tenant
         self._turns: defaultdict[int, float] = defaultdict(float)  # the latest taken, by priority
         self._order = count()
 
     def add(self, item: Item, flow: Flow, size: int, keys: list[int]) -> None:
-        turn = max(self._turns[flow.priority], self._next_turns.get(flow.tenant, 0))
-        self._next_turns[flow.tenant] = turn + size / flow.weight
+        turn = max(self._turns[flow.priority], self._next_turns.get(flow.key, 0))
+        self._next_turns[flow.key] = turn + size / flow.weight
         home = next((self._homes[key] for key in keys if key in self._homes), None)
         entry = _Entry(flow.priority, turn, next(self._order), keys[0], item)
         heapq.heappush(self._waiting[home], entry)

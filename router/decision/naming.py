@@ -7,11 +7,12 @@ import msgspec
 
 from router.api.errors import ApiError
 from router.decision import eligibility
-from router.decision.holding import SESSION_HEADER
 from router.fleet.fleet import Fleet
 from router.routing.constraint import Constraint
 from router.tenancy.directory import Caller
 from router.tenancy.response_ids import replica_tag
+
+SESSION_HEADER = "X-Session-ID"
 
 
 def for_splits(fleet: Fleet, caller: Caller, headers: Mapping[str, str]) -> Caller:

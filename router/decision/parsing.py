@@ -13,8 +13,8 @@ from router.api.forms import Form
 from router.api.routes import RESPONSES, Route
 from router.api.usage import ask_for_usage, is_true
 from router.decision.legs import Legs, open_for_legs
+from router.fleet.checks.salt_versions import Gap, gap_for_request
 from router.fleet.fleet import UNLISTED_MODEL
-from router.fleet.salt_versions import Gap, gap_for_request
 from router.prompt.body import BadBody, Body
 from router.prompt.chain import Prompt, digest
 from router.prompt.fingerprint import Fallback, Fingerprinter, Model, by_size
@@ -54,7 +54,6 @@ class ParsedBody(msgspec.Struct):
     salt: bytes = b""  # set if the router made it, and so must keep it secret
     salt_gap: Gap | None = None  # set if older vLLM versions would drop that salt
     response_id: str = ""  # the stored response that the request refers to
-    cache_key: int = 0  # a digest of its `prompt_cache_key`
     needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
     legs: Legs | None = None  # if set, the body lacks that brace and these fields
     is_opaque: bool = False  # it is no JSON, and goes on as it came
@@ -122,8 +121,6 @@ def _parse(
     if route.takes_n:
         parsed.choices = max(1, _as_count(body.get("n", 1)))
         parsed.echoes = is_true(body.get("echo"))
-    if (cache_key := body.get("prompt_cache_key")) and isinstance(cache_key, str):
-        parsed.cache_key = digest(cache_key)
     if space:
         salt = seal(body, space, unlimited if last_chance else tick, route.read is not None)
         parsed.salt, parsed.salt_gap = salt.encode(), gap_for_request(route.path, body)

@@ -11,12 +11,13 @@ import time
 from typing import Literal
 
 from router.config.settings import RetrySettings
-from router.decision.admission import Admission
 from router.decision.decision import Decision
 from router.decision.eligibility import unknown_model
+from router.decision.waiting import Waiting
 from router.fleet.fleet import Fleet
-from router.routing.outliers import RetryBudget
+from router.fleet.health.outliers import RetryBudget
 from router.routing.replica import Replica
+from router.routing.scheduler import Scheduler
 from router.telemetry.metrics import Metrics
 
 # Why an attempt got no answer, or only part of one. `stale` is a reset of a reused connection.
@@ -32,9 +33,15 @@ _WORKING_FOR_S = 2.0  # after its last token or moving counter
 
 class Retries:
     def __init__(
-        self, fleet: Fleet, admission: Admission, metrics: Metrics, settings: RetrySettings
+        self,
+        fleet: Fleet,
+        scheduler: Scheduler,
+        waiting: Waiting,
+        metrics: Metrics,
+        settings: RetrySettings,
     ) -> None:
-        self._fleet, self._admission, self._metrics = fleet, admission, metrics
+        self._fleet, self._scheduler, self._metrics = fleet, scheduler, metrics
+        self._waiting = waiting
         self._attempts = settings.attempts
         self.budget = RetryBudget(settings.budget_ratio, settings.budget_reserve)
 
@@ -54,10 +61,8 @@ class Retries:
 
         Raises `ApiError` if the replicas have been asked for a name that none of them knows.
         """
-        decision.attempt_failed()
         decline = self._decline(decision, cause, status, reply[:4096])
-        record, why = decision.request.record, decline or cause or f"status {status}"
-        record.failed_attempts += ((record.replica, why, time.monotonic() - record.started_at),)
+        decision.attempt_failed(decline or cause or f"status {status}")
         if decline:
             choices = self._after_decline(decision, decline)
         elif cause != "shutdown" and (cause or status in _SERVER_FAULTS):
@@ -74,15 +79,19 @@ class Retries:
             self._metrics.retries[
                 decline or ("reset" if cause == "stale" else cause) or "status",
             ] += 1
-        lease = self._admission.dispatcher.place(decision.job, choices, time.monotonic())
+        lease = self._scheduler.place(decision.job, choices, time.monotonic())
         decision.take(lease, self._fleet.server_of[lease.replica])
         return True
 
     async def wait_again(self, decision: Decision, cause: Cause | None) -> bool:
-        """A request whose turn came just as the last replica died goes back into the queue."""
-        if cause != "refused" or not decision.job.work or self._candidates(decision):
+        """A request whose turn came just as the last replica died goes back into the line, as
+        does any request in a pool that scales from zero."""
+        may_wait = (
+            decision.job.work or self._waiting.awaits_replicas
+        ) and not decision.body.is_dropped
+        if cause not in ("refused", "unreachable") or not may_wait or self._candidates(decision):
             return False
-        await self._admission.wait_for_place(decision)
+        await self._waiting.place_again(decision)
         return True
 
     def can_move(self, decision: Decision) -> bool:
@@ -109,7 +118,7 @@ class Retries:
             return "busy"
         if status == 503:
             # A proxy in front has its own words, but a replica that is serving others is not broken.
-            is_serving_others = is_working and decision.lease.replica.requests > 0
+            is_serving_others = is_working and decision.lease.replica.requests > 1
             return "busy" if is_serving_others or _BUSY.search(reply) else None
         if status in (404, 501):
             name = decision.parsed.asked_model

@@ -27,9 +27,10 @@ from router.fleet.handover import NO_HANDOVER, handover_in
 from router.fleet.metrics_page import MetricsPage
 from router.fleet.server import Server
 from router.fleet.sources import Kind
+from router.routing.occupancy import Match
 from router.routing.placement import Lease
-from router.routing.policies import Choice
 from router.routing.replica import Replica
+from router.routing.scheduler import Scheduler
 from router.routing.splitting import book_prefill, choose_holder, unarrived_tokens
 from router.telemetry.metrics import Metrics
 
@@ -60,8 +61,11 @@ class Transfer:
 
 
 class Transfers:
-    def __init__(self, fleet: Fleet, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self, fleet: Fleet, scheduler: Scheduler, settings: Settings, metrics: Metrics
+    ) -> None:
         self._fleet, self._sources, self._placer = fleet, fleet.sources, fleet.placer
+        self._scheduler = scheduler
         self._settings, self._metrics = settings.kv_transfer, metrics
         self._stalled_after_s = settings.health.stalled_after_s
         self._watched: set[Transfer] = set()
@@ -91,11 +95,10 @@ class Transfers:
         now, source, lease = time.monotonic(), transfer.source, transfer.prefill
         assert lease
         if status != 200:
-            lease.close(arrived=False)
+            transfer.decision.give_back(lease)
             self._prefill_failed(transfer, cause, status, now)
             return False
-        usage = read_usage(reply)
-        lease.close(now=now, cached_tokens=usage.cached if usage else None)
+        transfer.decision.prefill_ended(lease, read_usage(reply))
         if not self.is_fresh(transfer):
             self._give_up(transfer, "silent", source, "silence")
             return False
@@ -155,7 +158,7 @@ class Transfers:
             if not splits:
                 del self._awaited[decoder]
             if not transfer.params:
-                transfer.receiver.close(arrived=False)
+                transfer.decision.give_back(transfer.receiver)
 
     async def run(self) -> None:
         await self._fleet.transfers_began.wait()
@@ -255,20 +258,16 @@ class Transfers:
         lease, job, record = decision.lease, decision.job, decision.request.record
         self.close(transfer)
         self._metrics.transfers[transfer.kind, outcome] += 1
-        failure = culprit.name, f"{transfer.kind}: {why}", now - record.started_at
-        record.failed_attempts += (failure,)
+        decision.attempt_failed(f"{transfer.kind}: {why}", culprit.name)
         record.prefill_s, decision.may_transfer = None, False
-        lease.close(arrived=False)
         if instead:
-            choice, held = self._placer.choose(job.prompt, instead)
-            server = self._fleet.server_of[choice.replica]
+            again = self._scheduler.place(job, instead, now)
+            decision.take(again, self._fleet.server_of[again.replica])
         else:
-            choice, held = Choice(lease.replica, lease.reason), transfer.own_tokens
-            server = decision.tried.pop()
-        again = self._placer.book(
-            job.prompt, choice, held, now, job.indexed, job.shows_first_token, job.uses_adapter
-        )
-        decision.take(again, server)
+            own = Match({lease.replica: transfer.own_tokens}, 0)
+            again = self._scheduler.place(job, [lease.replica], now, own)
+            again.reason = lease.reason
+            decision.take(again, decision.tried.pop())
 
     def _watch(self, transfer: Transfer, now: float) -> None:
         pulse, receiver = self._sources.pulse, transfer.decision.server

@@ -6,14 +6,13 @@ from collections.abc import Callable, Hashable, Iterable
 
 from router.config.settings import Settings
 from router.fleet.catalog import UNLISTED_MODEL, Catalog
+from router.fleet.checks.salt_versions import predates
 from router.fleet.model_list import ModelList
-from router.fleet.salt_versions import predates
 from router.fleet.server import Endpoint, Server
 from router.fleet.sources import Sources
 from router.pacing import Pacer
 from router.prompt.encoder import TokenizerSpec
 from router.routing.constraint import Constraint
-from router.routing.engine_stats import EngineStats, guess_unknown_senders, set_effective_weights
 from router.routing.placement import Placer
 from router.routing.replica import Replica
 
@@ -49,7 +48,10 @@ class Fleet:
         self.models = self.catalog.models
         self.servers: dict[str, Server] = {}
         self.server_of: dict[Replica, Server] = {}
-        self.on_join: Callable[[Server], None] = lambda server: None
+        self.joined: asyncio.Queue[Server] = asyncio.Queue()  # and not yet watched
+        # A model may be at zero for days, long after the fleet has stopped expecting it.
+        self.known_models = set(settings.models)
+        self._drained: frozenset[str] = frozenset()
         self.sources = Sources(settings.kv_transfer)
         self.has_prefillers = False
         self.transfers_began = asyncio.Event()  # for good, once there are roles or pulls
@@ -76,14 +78,13 @@ class Fleet:
         return self.transfers_began.is_set()
 
     async def run(self) -> None:
-        """Ends ejections, and keeps weights in step with measured speeds and gradual starts."""
+        """Ends ejections, and forgets servers that have left."""
         while True:
             await asyncio.sleep(_TICK_S)
             await self.pacer.turn("chores")
             now = self._clock()
             for server in self.servers.values():
                 server.note_time(now)
-            self._reweigh()
             if self._left_at:
                 self._follow_leavers(now)
 
@@ -112,10 +113,10 @@ class Fleet:
             log.info("replica %s left the fleet", server.name)
         for name, endpoint in wanted.items():
             if name not in self.servers:
-                self.servers[name] = Server(
-                    endpoint, self._settings.health, self, self._settings.models
-                )
-                self.on_join(self.servers[name])
+                server = Server(endpoint, self._settings.health, self, self._settings.models)
+                server.note_drained(not self._drained.isdisjoint(server.names))
+                self.servers[name] = server
+                self.joined.put_nowait(server)
             elif self.servers[name].endpoint != endpoint:
                 self.servers[name].note_endpoint(endpoint)
         if self._left_at:  # one that is back has become another server
@@ -124,6 +125,16 @@ class Fleet:
         if gone or self.leaving:
             self._update_members()
 
+    def set_drained(self, names: Iterable[str]) -> None:
+        self._drained = frozenset(names)
+        for server in self.servers.values():
+            server.note_drained(not self._drained.isdisjoint(server.names))
+
+    def engine_version(self) -> str:
+        """The oldest, since a client can rely only on what all the replicas have."""
+        versions = [server.version for server in self.servers.values() if server.version]
+        return ".".join(map(str, min(versions))) if versions else "unknown"
+
     def set_tokenizer(self, base: str, spec: TokenizerSpec) -> None:
         self.catalog.set_tokenizer(base, spec)
 
@@ -131,7 +142,7 @@ class Fleet:
         """Its state has changed, which decides whether it is a candidate."""
         for selection in self._selections.values():
             selection.best = selection.awaited = None
-        self.placer.on_room()
+        self.placer.on_change()
 
     def server_reshaped(self, server: Server) -> None:
         """Its models, its engines or their caches have changed."""
@@ -140,6 +151,7 @@ class Fleet:
         if (before := self._listed.get(server)) is not server.models:
             self._listed[server] = server.models
             self.catalog.add(server.models)
+            self.known_models.update(card.name for card in server.models.bases)
             if before:
                 self.catalog.remove(before)
                 if server.models.has_adapters and len(server.models.cards) > len(before.cards):
@@ -202,6 +214,13 @@ class Fleet:
         fitting = next((length for length in own if length >= tokens), own[-1] if own else 0)
         return 0 if not own or fitting == own[0] else fitting
 
+    def is_too_long(self, model: str, tokens: int) -> bool:
+        """Whether no server of the model has room for such a prompt in its context."""
+        if not (lengths := self.catalog.context_lengths) or tokens <= lengths[0]:
+            return False
+        lists = self.catalog.lists_with(model)
+        return bool(lists) and not any(listed.fits(tokens) for listed in lists)
+
     def is_expected(self, model: str) -> bool:
         """Whether a model that no replica serves now may only be waiting for its servers."""
         if not self.models or model in self._settings.models:
@@ -209,11 +228,6 @@ class Fleet:
         if any(not server.is_usable for server in self.serving(model) if model):
             return True
         return self._clock() < self._departed.get(model, -_MISSED_FOR_S) + _MISSED_FOR_S
-
-    @property
-    def is_busy(self) -> bool:
-        """Only our own requests count: to a router that is starting, every replica is new."""
-        return any(replica.requests and replica.own.requests for replica in self.server_of)
 
     def failed(self, server: Server, cause: str) -> None:
         if server.note_failure(self._clock()):
@@ -264,16 +278,6 @@ class Fleet:
     def _forget_selections(self) -> None:
         self._selections.clear()
         self._selection_of.clear()
-
-    def _reweigh(self) -> None:
-        alike: dict[tuple[str, bool], list[EngineStats]] = {}
-        for server in self.servers.values():
-            if server.state == "up":
-                key = server.models.base, server.endpoint.role == "prefill"
-                alike.setdefault(key, []).extend(server.engines.values())
-        for engines in alike.values():
-            guess_unknown_senders(engines)
-            set_effective_weights(engines, self._clock(), self._settings.routing.slow_start_s)
 
     def _loading_base(self, name: str) -> str | None:
         """For an adapter, its base model, if that model's servers load adapters on first use."""

@@ -62,23 +62,19 @@ class EnginePage:
             found["other"] = self.values["external_prefix_cache_hits_total"]
         return found
 
-    def report(self) -> EngineReport:
+    def report(self, has_adapters: bool) -> EngineReport:
+        values, waiting = self.values, self.values["num_requests_waiting"]
+        # An older vLLM does not say which of its requests wait only for an adapter.
+        deferred = values.get("deferred", waiting * has_adapters)
         return EngineReport(
-            running=self.values["num_requests_running"],
-            waiting=self.values["num_requests_waiting"],
-            prefill_tokens=self.values["request_prefill_kv_computed_tokens_sum"],
-            prefill_seconds=self.values["request_prefill_time_seconds_sum"],
-            deferred=self.values.get("deferred"),
-            token_gaps=self.values["inter_token_latency_seconds_count"],
-            token_gaps_s=self.values["inter_token_latency_seconds_sum"],
-            prefills=self.values["request_prefill_time_seconds_count"],
-            loaded_tokens=sum(self.values[n] for n in ("from_cpu", "from_disk", "from_peer")),
-            load_seconds=self.values["kv_offload_load_time_total"],
-            steps=self.values["iteration_tokens_total_count"],
-            first_tokens=self.values["time_to_first_token_seconds_count"],
-            finished=self.values["request_decode_time_seconds_count"],
-            slot_seconds=self.values["request_prefill_time_seconds_sum"]
-            + self.values["request_decode_time_seconds_sum"],
+            running=values["num_requests_running"],
+            waiting=max(0, waiting - deferred),
+            deferred=deferred,
+            prefill_tokens=values["request_prefill_kv_computed_tokens_sum"],
+            prefill_seconds=values["request_prefill_time_seconds_sum"],
+            prefills=values["request_prefill_time_seconds_count"],
+            loaded_tokens=sum(values[name] for name in ("from_cpu", "from_disk", "from_peer")),
+            load_seconds=values["kv_offload_load_time_total"],
         )
 
 

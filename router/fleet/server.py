@@ -18,10 +18,9 @@ from yarl import URL
 
 from router.config.settings import HealthSettings, ModelSettings
 from router.fleet.cache_sizes import GivenSizes, sizes_of
+from router.fleet.health.outliers import Outlier
 from router.fleet.metrics_page import EnginePage, MetricsPage, has_restarted
 from router.fleet.model_list import NO_MODELS, ModelList
-from router.routing.engine_stats import EngineStats
-from router.routing.outliers import Outlier
 from router.routing.replica import DEFAULT_CACHE_TOKENS, Replica
 from router.routing.splitting import Role
 
@@ -94,13 +93,13 @@ class Server:
         self.life = 0  # rises whenever another process may have taken its address
         self.verdicts: dict[str, Verdict] = {}  # the canary's, by route, in this life
         self.canary_has_run = False
-        self.engines: dict[int | None, EngineStats] = {}  # by the number in its metrics
+        self.engines: dict[int | None, Replica] = {}  # by the number in its metrics
         self.replicas: list[Replica] = []
         self.metrics_wanted, self.models_wanted = asyncio.Event(), asyncio.Event()  # ahead of time
         self.canary_wanted = asyncio.Event()
         self._listener, self._given = listener, given or {}
         self._gpu_tokens: dict[int | None, int] = {}  # as each engine last showed it
-        self._outlier = Outlier(settings.ejection())
+        self._outlier = Outlier(settings)
         self._stalled_after_s = settings.stalled_after_s
         self._in_doubt_until: float | None = None
         self._set_engines([0])
@@ -114,6 +113,11 @@ class Server:
         if self.asleep:
             return "asleep"
         return "drained" if self.is_drained else "ejected" if self.ejected else "up"
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """A pod has a name and an address."""
+        return self.name, endpoint_name(self.endpoint.url)
 
     @property
     def is_live(self) -> bool:
@@ -154,9 +158,7 @@ class Server:
             )
             self._listener.server_changed(self)
 
-    def note_up(self, now: float, joins_busy_fleet: bool) -> None:
-        if joins_busy_fleet and self._in_doubt_until is None:
-            self._start_gradually(now)
+    def note_up(self) -> None:
         self.health, self.problem, self._in_doubt_until = "up", "", None
         log.info("replica %s is up, serving %s", self.name, self.models.base)
         self.ask_for_canary()
@@ -202,7 +204,7 @@ class Server:
         if models is not self.models or hidden != self.hides_models:
             self.models, self.hides_models = models, hidden
             for replica in self.replicas:
-                replica.has_adapters = models.has_adapters
+                replica.model = models.base
             self._resize()
             self._listener.server_reshaped(self)
 
@@ -212,8 +214,7 @@ class Server:
             self.may_load_adapters = is_loaded
             self._listener.server_changed(self)
 
-    def note_metrics(self, page: MetricsPage, booked: dict[int | None, int], now: float) -> None:
-        """`booked` is each engine's booked requests when the page was asked for."""
+    def note_metrics(self, page: MetricsPage, now: float) -> None:
         shape = self._shape()
         before, self.page = self.page, page
         self.asleep = any(engine.asleep for engine in page.engines.values())
@@ -222,7 +223,6 @@ class Server:
             log.warning("replica %s has restarted; its cache is taken as empty", self.name)
             self._begin_life()
             self._listener.cache_emptied(self)
-            self._start_gradually(now)
             self.ask_for_models()
         if self.health == "frozen" and self._in_doubt_until is not None:
             self._in_doubt_until = now + self._stalled_after_s  # only /health is silent
@@ -232,10 +232,9 @@ class Server:
             self._set_engines(sorted(page.engines))
         for number, shown in page.engines.items():
             key = number if len(page.engines) > 1 else None
-            replica = self.engines[key].replica
+            replica = self.engines[key]
             replica.incarnation = self.endpoint.uid + page.started
             replica.block_tokens = shown.match_tokens or replica.block_tokens
-            self.engines[key].observe(shown.report(), booked.get(key, 0), now)
         if page.engines:
             self._resize()
         if shape != self._shape():
@@ -246,14 +245,6 @@ class Server:
 
     def note_no_metrics(self) -> None:
         self.is_scraped = False
-        for engine in self.engines.values():
-            engine.forget_report()
-
-    def note_late_metrics(self) -> None:
-        """The last page's counters are good, and its gauges are too old."""
-        self.note_no_metrics()
-        for engine in self.engines.values():
-            engine.note_late()
 
     def note_verdict(self, life: int, route: str, verdict: Verdict) -> bool:
         """Says whether it is news. A verdict on an earlier life is dropped."""
@@ -269,7 +260,7 @@ class Server:
     def note_progress(self, now: float) -> None:
         self.progress_at = now
         if self.health == "frozen" and self._in_doubt_until is not None:
-            self.note_up(now, joins_busy_fleet=False)
+            self.note_up()
 
     def note_success(self, now: float) -> None:
         self.note_progress(now)
@@ -296,11 +287,11 @@ class Server:
             models = filter(None, (self._given.get(card.name) for card in self.models.bases))
             given += [GivenSizes(model.cache_tokens, model.offload_tokens) for model in models]
         lone = next(iter(self.page.engines.values()), EnginePage())
-        for key, engine in self.engines.items():
+        for key, replica in self.engines.items():
             shown = lone if key is None else self.page.engines.get(key, lone)
             if tokens := self._cache_tokens(shown):
                 self._gpu_tokens[key] = tokens
-            engine.replica.resize(*sizes_of(shown, self._gpu_tokens.get(key), *given))
+            replica.resize(*sizes_of(shown, self._gpu_tokens.get(key), *given))
 
     def _cache_tokens(self, shown: EnginePage) -> int | None:
         is_sum = shown.is_sized_by_blocks and (self.version or (0,)) < _BLOCKS_BY_RANK_SINCE
@@ -312,10 +303,6 @@ class Server:
         self.verdicts, self.canary_has_run = {}, False
         self.ask_for_canary()
 
-    def _start_gradually(self, now: float) -> None:
-        for engine in self.engines.values():
-            engine.start_gradually(now)
-
     def _shape(self) -> object:
         caches = [(r, r.cache_tokens, r.block_tokens, r.offload_tokens > 0) for r in self.replicas]
         return self.life, self.asleep, caches
@@ -324,16 +311,16 @@ class Server:
         """A lone engine is addressed without the rank header, whatever its number."""
         wanted: list[int | None] = [None] if len(numbers) < 2 else list(numbers)
         self.engines = {n: self.engines.get(n) or self._new_engine(n) for n in wanted}
-        self.replicas = [engine.replica for engine in self.engines.values()]
+        self.replicas = list(self.engines.values())
         # The header counts from this server's first engine. Under hybrid load balancing, the
         # metrics count from the first engine of all the servers.
-        for rank, (number, engine) in enumerate(self.engines.items()):
-            engine.replica.rank = None if number is None else rank
+        for rank, (number, replica) in enumerate(self.engines.items()):
+            replica.rank = None if number is None else rank
 
-    def _new_engine(self, number: int | None) -> EngineStats:
-        name = self.name if number is None else f"{self.name}#{number}"
-        replica = Replica(
-            name, self.endpoint.cache_tokens or DEFAULT_CACHE_TOKENS, self.endpoint.weight
+    def _new_engine(self, number: int | None) -> Replica:
+        name, endpoint = self.name if number is None else f"{self.name}#{number}", self.endpoint
+        size, is_prefiller = (
+            endpoint.cache_tokens or DEFAULT_CACHE_TOKENS,
+            endpoint.role == "prefill",
         )
-        replica.has_adapters = self.models.has_adapters
-        return EngineStats(replica)
+        return Replica(name, size, endpoint.weight, self.models.base, is_prefiller)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 from weakref import WeakKeyDictionary
 
+from router.config.settings import HealthSettings
 from router.config.transfers import TransferSettings
 from router.fleet.handover import pull_params
-from router.fleet.pulse import Pulse
+from router.fleet.health.outliers import Outlier
+from router.fleet.health.pulse import Pulse
 from router.fleet.server import Server
-from router.routing.outliers import EjectionRules, Outlier
 from router.routing.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ Rendering = tuple[
 
 # A lease has to outlast a silence of the prefiller and then one of the decoder.
 _SILENT_SHARE_OF_LEASE = 0.4
-_RESTS = EjectionRules(after_failures=2, first_s=10.0, longest_s=300.0)
+_RESTS = HealthSettings(eject_after_failures=2, first_ejection_s=10.0, longest_ejection_s=300.0)
 
 
 @dataclass

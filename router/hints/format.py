@@ -4,15 +4,14 @@ from typing import Annotated
 
 import msgspec
 
-from router.hints.turns import TurnReport
 from router.prompt.chain import WIDTH
 from router.routing.occupancy import Snapshot
+from router.routing.peer_lines import LineNews
 
-VERSION = 2
+VERSION = 3
 EXPIRY_S = 3600  # of every key; running routers keep renewing it
 
-# An EMPTIED hint gives, in place of unnamed tokens, how many of the newest are still there.
-RECORDED, TAKEN_BACK, VOIDED, EMPTIED = range(4)
+BEGAN, ENDED, TAKEN_BACK, EMPTIED = range(4)
 
 EntryId = tuple[int, int]
 
@@ -38,8 +37,10 @@ class Hint(msgspec.Struct, array_like=True, gc=False):
     kind: int
     replica: str
     incarnation: str
-    chain: bytes = b""
-    unnamed_tokens: _Count = 0
+    chain: bytes = b""  # whole if it BEGAN, and afterwards only its last fingerprint
+    # BEGAN: the milliseconds that it had waited. ENDED: the tokens that it left and that have no
+    # fingerprint. EMPTIED: how many of the newest tokens are still there.
+    amount: _Count = 0
 
 
 class Batch(msgspec.Struct, omit_defaults=True):
@@ -49,12 +50,10 @@ class Batch(msgspec.Struct, omit_defaults=True):
     decided_at: float  # Unix time of its oldest hint
     hints: list[Hint] = []
     loads: dict[str, tuple[_Count, _Count, _Count]] = {}
-    # By model, the highest class of tenant that waits in its router's queue.
-    waiting: dict[str, int] = {}
+    line: LineNews = msgspec.field(default_factory=LineNews)
     # A heartbeat lists all of its router's load, and its fingerprint schemes.
     heartbeat: bool = False
     schemes: dict[str, str] = {}
-    turns: list[TurnReport] = []
 
 
 class Saved(msgspec.Struct):

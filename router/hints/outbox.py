@@ -5,7 +5,8 @@ import secrets
 import time
 from collections import deque
 
-from router.hints.format import EMPTIED, RECORDED, TAKEN_BACK, VERSION, VOIDED, Batch, Hint
+from router.hints.format import BEGAN, EMPTIED, ENDED, TAKEN_BACK, VERSION, Batch, Hint
+from router.routing.peer_lines import LineNews
 from router.routing.replica import Replica
 from router.telemetry.series import Counter
 
@@ -26,14 +27,15 @@ class Outbox:
         self._since = 0.0
         self._sequence = 0
 
-    def recorded(self, replica: Replica, chain: bytes, unnamed_tokens: int) -> None:
-        self._add(replica, Hint(RECORDED, replica.name, replica.incarnation, chain, unnamed_tokens))
+    def began(self, replica: Replica, chain: bytes, waited_s: float) -> None:
+        waited_ms = int(1000 * waited_s)
+        self._add(replica, Hint(BEGAN, replica.name, replica.incarnation, chain, waited_ms))
 
-    def taken_back(self, replica: Replica, chain: bytes) -> None:
-        self._add(replica, Hint(TAKEN_BACK, replica.name, replica.incarnation, chain))
+    def ended(self, replica: Replica, tip: bytes, unnamed_tokens: int) -> None:
+        self._add(replica, Hint(ENDED, replica.name, replica.incarnation, tip, unnamed_tokens))
 
-    def voided(self, replica: Replica) -> None:
-        self._add(replica, Hint(VOIDED, replica.name, replica.incarnation))
+    def taken_back(self, replica: Replica, tip: bytes) -> None:
+        self._add(replica, Hint(TAKEN_BACK, replica.name, replica.incarnation, tip))
 
     def emptied(self, replica: Replica, kept_tokens: int) -> None:
         self._add(replica, Hint(EMPTIED, replica.name, replica.incarnation, b"", kept_tokens))
@@ -46,9 +48,9 @@ class Outbox:
         self._loads &= replicas
         self.changed_caches &= replicas
 
-    def take(self) -> Batch:
+    def take(self, line: LineNews) -> Batch:
         self._sequence += 1
-        batch = Batch(VERSION, self.router, self._sequence, self._since or time.time())
+        batch = Batch(VERSION, self.router, self._sequence, self._since or time.time(), line=line)
         floor = self.bytes - _BATCH_BYTES
         while self._hints and self.bytes > floor:
             batch.hints.append(self._pop())

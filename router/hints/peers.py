@@ -1,20 +1,18 @@
 """Applies what other routers have written to this router's own view."""
 
 import logging
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 
-from router.hints.format import EMPTIED, RECORDED, TAKEN_BACK, VOIDED, Batch, Hint
-from router.routing.constraint import Constraint
-from router.routing.dispatch import Dispatcher
+from router.hints.format import BEGAN, EMPTIED, ENDED, TAKEN_BACK, Batch, Hint
+from router.routing.peer_lines import LineNews
 from router.routing.replica import NO_LOAD, Load, Replica
+from router.routing.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
 SILENT_FOR_S = 3.0  # three heartbeats
 MAX_PEERS = 1024
-MAX_WAITING_MODELS = 16
 
 
 @dataclass
@@ -23,15 +21,12 @@ class _Peer:
     sequence: int = 0
     loaded: set[Replica] = field(default_factory=set)
     differing_models: set[str] = field(default_factory=set)
-    waiting: dict[str, int] = field(default_factory=dict)
 
 
 class Peers:
-    def __init__(self, dispatcher: Dispatcher, models: Container[str]) -> None:
-        self._models = models
-        self._dispatcher, self._placer = dispatcher, dispatcher.placer
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._lines, self._placer = scheduler.peer_lines, scheduler.placer
         self._peers: dict[str, _Peer] = {}
-        self.on_leave: Callable[[str], None] = lambda router: None
 
     def __len__(self) -> int:
         return len(self._peers)
@@ -40,12 +35,12 @@ class Peers:
     def differing(self) -> int:
         return sum(bool(peer.differing_models) for peer in self._peers.values())
 
-    def apply_hints(self, hints: Iterable[Hint]) -> set[Replica]:
+    def apply_hints(self, hints: Iterable[Hint], now: float) -> set[Replica]:
         """Returns the replicas that they were about."""
         touched = set()
         for hint in hints:
             if replica := self._placer.replicas.get(hint.replica):
-                self._apply(replica, hint)
+                self._apply(replica, hint, now)
                 touched.add(replica)
         return touched
 
@@ -63,41 +58,28 @@ class Peers:
             if replica := self._placer.replicas.get(name):
                 replica.set_other(batch.router, Load(*load))
                 peer.loaded.add(replica)
-        if batch.waiting != peer.waiting or (batch.heartbeat and batch.waiting):
-            peer.waiting = batch.waiting
-            self._merge_waiting()
-        self._placer.on_room()
+        self._lines.hear(batch.router, batch.line)
+        self._placer.on_change()
         return missed
 
     def expire(self, now: float) -> None:
         for router, peer in list(self._peers.items()):
             if now - peer.heard_at > SILENT_FOR_S:
                 self._unload(router, self._peers.pop(router))
-                self._merge_waiting()
-                self.on_leave(router)
+                self._lines.hear(router, LineNews())
 
-    def _merge_waiting(self) -> None:
-        """Tells the gate where a higher class waits in another router, so that ours give way."""
-        highest: dict[Replica, int] = {}
-        for peer in self._peers.values():
-            for model, priority in islice(peer.waiting.items(), MAX_WAITING_MODELS):
-                if model in self._models:
-                    for replica in self._dispatcher.candidates(Constraint(model)):
-                        highest[replica] = min(priority, highest.get(replica, priority))
-        self._dispatcher.gate.peer_priorities = highest
-
-    def _apply(self, replica: Replica, hint: Hint) -> None:
-        occupancy = self._placer.occupancy
+    def _apply(self, replica: Replica, hint: Hint, now: float) -> None:
+        protection = self._placer.protection
         if not same_life(replica, hint.incarnation):
             return
-        if hint.kind == RECORDED:
-            occupancy.record(replica, hint.chain, hint.unnamed_tokens, is_request=bool(hint.chain))
+        if hint.kind == BEGAN and hint.chain:
+            protection.begin(replica, hint.chain, now - hint.amount / 1000)
+        elif hint.kind == ENDED:
+            protection.end(replica, hint.chain, hint.amount, now)
         elif hint.kind == TAKEN_BACK:
-            occupancy.take_back(replica, hint.chain)
-        elif hint.kind == VOIDED:
-            occupancy.clear(replica)
+            protection.take_back(replica, hint.chain)
         elif hint.kind == EMPTIED:
-            occupancy.clear(replica, hint.unnamed_tokens, hint.unnamed_tokens)
+            self._placer.occupancy.clear(replica, hint.amount, hint.amount)
 
     def _unload(self, router: str, peer: _Peer) -> None:
         for replica in peer.loaded:

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from operator import itemgetter
 from typing import Any
 
 from redis.asyncio import Redis
@@ -18,13 +17,11 @@ from router.fleet.fleet import Fleet
 from router.hints.client import FAILURES, Address
 from router.hints.format import EXPIRY_S, EntryId, Keys, encode, entry_id, read_batch
 from router.hints.outbox import Outbox
-from router.hints.peers import MAX_WAITING_MODELS, SILENT_FOR_S, Peers
+from router.hints.peers import SILENT_FOR_S, Peers
 from router.hints.snapshots import Snapshots
-from router.hints.turns import TurnSharing
 from router.prompt.chain import STRIDE, WIDTH
-from router.routing.dispatch import Dispatcher
-from router.routing.hold import Hold
 from router.routing.policies import Warm
+from router.routing.scheduler import Scheduler
 from router.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -43,18 +40,13 @@ class Sharing:
         self,
         settings: Settings,
         fleet: Fleet,
-        dispatcher: Dispatcher,
+        scheduler: Scheduler,
+        outbox: Outbox,
         metrics: Metrics,
-        hold: Hold | None = None,
     ) -> None:
         self._address, self._keys = Address(settings), Keys(settings.pool)
-        self._fleet, self._placer, self._metrics = fleet, fleet.placer, metrics
-        self.outbox = self._placer.listener = Outbox(metrics.hints)
-        self.peers = Peers(dispatcher, fleet.models)
-        self._queue = dispatcher.queue
-        self._turns = hold and TurnSharing(hold, self._placer, self.outbox.has_news.set)
-        if self._turns:
-            self.peers.on_leave = self._turns.peer_left
+        self._fleet, self._placer, self._metrics = fleet, scheduler.placer, metrics
+        self.outbox, self.peers, self._lines = outbox, Peers(scheduler), scheduler.peer_lines
         self.is_up: bool | None = None  # None until the first attempt ends
         self.problem = ""  # why it was last away
         self._snapshots = Snapshots(
@@ -129,10 +121,7 @@ class Sharing:
             await asyncio.sleep(0 if self.outbox.bytes > MIN_LOG_BYTES // 8 else BATCH_GAP_S)
 
     async def _send(self, redis: Redis, heartbeat: bool) -> EntryId:
-        batch = self.outbox.take()
-        classes = sorted(self._queue.highest_classes().items(), key=itemgetter(1))
-        batch.waiting = dict(classes[:MAX_WAITING_MODELS])
-        batch.turns = self._turns.take() if self._turns else []
+        batch = self.outbox.take(self._lines.news())
         if heartbeat:
             replicas = self._fleet.server_of
             batch.heartbeat, batch.schemes = True, self._schemes()
@@ -173,11 +162,10 @@ class Sharing:
         if batch is None:
             self._metrics.hints["skipped",] += 1
         elif batch.router != self.outbox.router:
-            self.outbox.changed_caches.update(self.peers.apply_hints(batch.hints))
-            if self._turns:
-                self._turns.apply(batch.router, batch.turns)
+            now = time.monotonic()
+            self.outbox.changed_caches.update(self.peers.apply_hints(batch.hints, now))
             schemes = self._schemes() if batch.heartbeat else {}
-            if self.peers.apply_load(batch, schemes, time.monotonic()):
+            if self.peers.apply_load(batch, schemes, now):
                 self._snapshots.restore_again()
             if batch.hints:
                 self._metrics.hints["received",] += len(batch.hints)

@@ -1,6 +1,7 @@
 """Saves each replica's occupancy in Redis, and restores it for a router that lacks it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -109,6 +110,6 @@ class Snapshots:
             for raw_id, fields in page:
                 entry = entry_id(raw_id)
                 if batch := read_batch(fields.get(b"b", b"")):
-                    self._peers.apply_hints(
-                        [hint for hint in batch.hints if entry > after.get(hint.replica, position)]
-                    )
+                    hints = [h for h in batch.hints if entry > after.get(h.replica, position)]
+                    age_s = max(0.0, time.time() - batch.decided_at)
+                    self._peers.apply_hints(hints, time.monotonic() - age_s)

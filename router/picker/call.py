@@ -13,7 +13,7 @@ from router.picker.messages import Message
 _CHUNK_BYTES = 62_000  # gateways take up to 64 KiB in a message
 
 
-class OwnReply(Exception):
+class OwnReply(ConnectionError):
     """The gateway has answered the request by itself, and asks the picker about that reply."""
 
     def __init__(self, message: Message) -> None:

@@ -11,7 +11,7 @@ from router.fleet.fleet import Fleet
 from router.fleet.server import Server
 from router.picker.messages import Message, metadata_in
 from router.routing.constraint import Subset
-from router.routing.dispatch import Dispatcher
+from router.routing.scheduler import Scheduler
 
 DESTINATION = "x-gateway-destination-endpoint"
 BALANCER = "envoy.lb"  # the namespace of that key in metadata
@@ -49,8 +49,8 @@ def served_in(message: Message) -> str:
 
 
 class Destinations:
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, attempts: int) -> None:
-        self._fleet, self._dispatcher, self._attempts = fleet, dispatcher, attempts
+    def __init__(self, fleet: Fleet, scheduler: Scheduler, attempts: int) -> None:
+        self._fleet, self._scheduler, self._attempts = fleet, scheduler, attempts
 
     def to_try(self, decision: Decision) -> str:
         """The chosen server, then fallbacks that meet the same constraint. Those begin at a random
@@ -70,13 +70,13 @@ class Destinations:
     def follow(self, decision: Decision, served: str) -> bool:
         """Moves the load and the cached prompt to where the gateway has sent the request instead.
         False if that is no replica of ours."""
-        decision.attempt_failed()
+        decision.attempt_failed("the gateway fell back")
         rank = decision.lease.replica.rank
         for server in self._fleet.servers.values():
             if address_of(server) == served and server.replicas[0] in self._fleet.server_of:
                 replicas = [r for r in server.replicas if r.rank == rank] or server.replicas
                 decision.failures.append((decision.server, "the gateway falling back"))
-                lease = self._dispatcher.place(decision.job, replicas, time.monotonic())
+                lease = self._scheduler.place(decision.job, replicas, time.monotonic())
                 decision.take(lease, server)
                 return True
         return False

@@ -12,25 +12,22 @@ So the messages that end a reply are written last, when the request is settled a
 
 import asyncio
 import json
-import logging
-import time
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import grpc
 from multidict import CIMultiDict
 
 from router.api.errors import ApiError
-from router.api.headers import REQUEST_ID, request_id
-from router.api.routes import MODELS, Api, Route, find_route
-from router.api.surface import Headers, Surface
+from router.api.headers import REQUEST_ID
+from router.api.routes import Api, Route
+from router.api.surface import Answer, Headers
 from router.config.settings import Settings
 from router.decision.buffers import BodyBuffer
-from router.decision.decider import Decider
 from router.decision.decision import Decision
 from router.decision.request import Request
-from router.decision.retries import Retries
-from router.fleet.kubernetes import Discovery
+from router.decision.shell import Shell
 from router.picker import messages
 from router.picker.call import Call, OwnReply
 from router.picker.destinations import BALANCER, DESTINATION, Destinations, subset_in
@@ -39,12 +36,6 @@ from router.picker.messages import Message
 from router.picker.relay import Relay, pass_on
 from router.proxy.upload import fill
 from router.telemetry.record import Record
-from router.telemetry.recorder import TraceRecorder
-
-if TYPE_CHECKING:
-    from router.telemetry.tracing import Tracing
-
-log = logging.getLogger(__name__)
 
 _JSON = b"Content-Type", b"application/json"
 
@@ -53,26 +44,19 @@ class Picker:
     def __init__(
         self,
         settings: Settings,
-        decider: Decider,
-        retries: Retries,
-        surface: Surface,
-        discoveries: Sequence[Discovery],
-        tracing: "Tracing | None",
-        recorder: TraceRecorder | None,
+        shell: Shell,
+        relay: Relay,
+        destinations: Destinations,
+        fails_open: Callable[[], bool],
     ) -> None:
-        self._decider, self._surface, self._discoveries = decider, surface, discoveries
-        self._tracing, self._recorder = tracing, recorder
+        """`fails_open` says whether the gateway would send tenants' requests on without us."""
+        self._shell, self.relay, self.destinations = shell, relay, destinations
+        self.fails_open = fails_open
         self.calls: set[asyncio.Task[Any]] = set()
-        key, fleet = settings.upstream_api_key, decider.fleet
-        self._router_key = key.get_secret_value() if key else ""
-        self._upload_timeout_s = settings.timeouts.upload_s
+        key = settings.upstream_api_key
+        self.router_key = key.get_secret_value() if key else ""
+        self.upload_timeout_s = settings.timeouts.upload_s
         self._path_prefixes = sorted(settings.picker.path_prefixes, key=len, reverse=True)
-        self._destinations = Destinations(
-            fleet, decider.admission.dispatcher, settings.retries.attempts
-        )
-        self._relay = Relay(
-            fleet, retries, self._destinations, self._router_key.encode(), settings.decision_headers
-        )
 
     async def process(self, unused_messages: object, context: Any) -> None:
         call, task = Call(context), asyncio.current_task()
@@ -97,120 +81,70 @@ class Picker:
         method, path = headers.get(":method", ""), headers.get(":path", "").partition("?")[0]
         # The gateway takes its own prefix off only after it has asked.
         prefix = next((p for p in self._path_prefixes if path.startswith(f"{p}/")), "")
-        path = path.removeprefix(prefix)
-        route, response_id = find_route(path)
-        surface = self._surface
-        if route is None or method != route.method:
-            if answer := surface.answer(method, path, headers):
-                return [messages.answer(answer.status, answer.headers, answer.body)]
-            route = route or surface.passed_route(method, path)
-        record = Record(request_id(headers), time.monotonic())
-        # Every reply gets these, whoever gives it.
-        own: Headers = ((REQUEST_ID.encode(), record.request_id.encode()),)
-        if surface.origins:
-            own += surface.cors_headers(headers)
-        span, traceparent = self._tracing.start(headers) if self._tracing else (None, "")
-        try:
-            self._check_gateway(opening, headers)
-            request = self._request(call, headers, record, route, response_id)
-            request.subset = subset_in(opening)
-            return await self._serve(call, request, own, traceparent)
-        except (ConnectionError, OwnReply):
-            raise
-        except Exception as fault:  # noqa: BLE001 - it is logged, unless it is a plain refusal
-            error = fault if isinstance(fault, ApiError) else _logged(record)
-            record.status, record.error = error.status, error.code
-            # If the reply has begun, the gateway cuts the client's connection.
-            return [_refusal(error, _api_of(route, headers), own)]
-        finally:
-            record.total_s = time.monotonic() - record.started_at
-            self._decider.reporter.finished(record)
-            if self._tracing and span:
-                self._tracing.finish(span, record)
+        exchange = _Exchange(self, call, opening, headers)
+        return await self._shell.serve(exchange, method, path.removeprefix(prefix), headers)
 
-    def _check_gateway(self, opening: Message, headers: CIMultiDict[str]) -> None:
-        modes = opening.protocol_config
+
+@dataclass
+class _Exchange:
+    picker: Picker
+    call: Call
+    opening: Message
+    headers: CIMultiDict[str]
+
+    def answer(self, answer: Answer) -> Iterable[Message]:
+        return [messages.answer(*answer)]
+
+    def begin(self, record: Record, cors: Headers) -> None:
+        self._record, self._sends_body = record, self.call.has_body_to_come
+        self._own: Headers = ((REQUEST_ID.encode(), record.request_id.encode()), *cors)
+        modes = self.opening.protocol_config
         is_duplex = modes.request_body_mode == modes.response_body_mode == messages.FULL_DUPLEX
-        if ":path" not in headers or (opening.HasField("protocol_config") and not is_duplex):
+        if ":path" not in self.headers or (
+            self.opening.HasField("protocol_config") and not is_duplex
+        ):
             message = "The gateway must send the path, and both bodies as FULL_DUPLEX_STREAMED."
             raise ApiError(500, "gateway_unsupported", message)
         # Going unready instead would be the very failure that opens the gateway.
-        if self._decider.tenants.are_configured and any(d.fails_open for d in self._discoveries):
+        if self.picker.fails_open():
             message = "With tenants, the InferencePool's failureMode must be FailClose."
             raise ApiError(503, "fail_open", message)
 
-    def _request(
-        self,
-        call: Call,
-        headers: CIMultiDict[str],
-        record: Record,
-        route: Route | None,
-        response_id: str,
-    ) -> Request:
-        if route is None:
-            raise ApiError(404, "unknown_route", "The router does not offer this route.")
-        record.route = route.path
-        if headers.get(":method") not in (
-            route.method,
-            "HEAD" if route is MODELS else route.method,
-        ):
-            raise ApiError(405, "wrong_method", f"{route.path} takes {route.method}.", route.method)
-        encoding = headers.get("Content-Encoding", "")
+    def request(self, route: Route, response_id: str) -> Request:
+        call, encoding = self.call, self.headers.get("Content-Encoding", "")
 
         async def upload(buffer: BodyBuffer) -> None:
-            await fill(buffer, call.request_body(), encoding, self._upload_timeout_s)
+            await fill(buffer, call.request_body(), encoding, self.picker.upload_timeout_s)
 
-        return Request(route, headers, upload, record, call.gateway_address, response_id)
+        request = Request(
+            route, self.headers, upload, self._record, call.gateway_address, response_id
+        )
+        request.subset = subset_in(self.opening)
+        return request
 
-    async def _serve(
-        self, call: Call, request: Request, own: Headers, traceparent: str
-    ) -> Iterable[Message]:
-        record, sends_body = request.record, call.has_body_to_come
-        if (
-            request.route is MODELS
-            and (cards := await self._decider.list_models(request)) is not None
-        ):
-            record.status = 200
-            listing = b'{"object":"list","data":[%b]}' % b",".join(cards)
-            return [messages.answer(200, (_JSON, *own), listing)]
-        decision = await self._decider.decide(request)
-        try:
-            if call.has_body_to_come:
-                await fill(None, call.request_body(), "", self._upload_timeout_s)
-            await self._hand_over(call, decision, traceparent, sends_body)
-            return await self._relay.run(call, decision, own)
-        finally:
-            decision.settle()
-            if self._recorder:
-                self._recorder.write(record, decision.parsed.prompt)
-
-    async def _hand_over(
-        self, call: Call, decision: Decision, traceparent: str, sends_body: bool
-    ) -> None:
+    async def carry(self, decision: Decision, traceparent: str) -> Iterable[Message]:
+        call, picker = self.call, self.picker
+        if call.has_body_to_come:
+            await fill(None, call.request_body(), "", picker.upload_timeout_s)
         parts = decision.body_parts().copy()
         to_set, to_remove = upstream_changes(
-            decision, sum(map(len, parts)), self._router_key, traceparent
+            decision, sum(map(len, parts)), picker.router_key, traceparent
         )
-        to_set[DESTINATION] = to_try = self._destinations.to_try(decision)
+        to_set[DESTINATION] = to_try = picker.destinations.to_try(decision)
         metadata = {BALANCER: {DESTINATION: to_try}}
         changed = messages.encoded(to_set)
         await call.write(messages.change_headers("request_headers", changed, to_remove, metadata))
-        if sends_body:
+        if self._sends_body:
             for part in parts[:-1]:
                 await call.write_body("request_body", part, is_last=False)
             await call.write_body("request_body", parts[-1] if parts else b"", is_last=True)
+        del parts
         decision.body.drop()  # only the gateway can try again now
+        return await picker.relay.run(call, decision, self._own)
 
-
-def _api_of(route: Route | None, headers: CIMultiDict[str]) -> Api:
-    if route and route is not MODELS:
-        return route.api
-    return "messages" if "anthropic-version" in headers else "openai"
-
-
-def _logged(record: Record) -> ApiError:
-    log.exception("request %s met a fault in the router", record.request_id)
-    return ApiError(500, "router_fault", "The router failed; its log has the request id.")
+    async def refuse(self, error: ApiError, api: Api) -> Iterable[Message]:
+        """If the reply has begun, the gateway cuts the client's connection."""
+        return [_refusal(error, api, self._own)]
 
 
 def _refusal(error: ApiError, api: Api, own: Headers) -> Message:

@@ -46,7 +46,7 @@ class Relay:
         status, record = int(headers[":status"]), decision.request.record
         is_ours = self._follow(decision, served_in(message))
         if status >= 400:
-            decision.attempt_failed()
+            decision.attempt_failed(f"status {status}")
         # This is the one error whose status changes, and the status goes out before the body.
         await check_for_secrets(status, b"", decision.parsed.salt, self._router_key)
         changes = reply_changes(headers, own, record, self._shows_decision)
@@ -92,7 +92,7 @@ class Relay:
                 if awaits_token and (news := events.split_comments(chunk)[1]):
                     if events.opening_error(news):
                         awaits_token = False
-                        decision.attempt_failed()
+                        decision.attempt_failed("an error event")
                     elif events.has_token(api, news):
                         awaits_token = False
                         decision.saw_first_token()

@@ -8,8 +8,8 @@ import time
 from collections import deque
 
 from router.api.errors import ApiError
+from router.fleet.health.shortage import OUT_OF_FILES, shortage_in
 from router.fleet.server import Server
-from router.fleet.shortage import OUT_OF_FILES, shortage_in
 from router.proxy.wire.upstream import Connection
 from router.tls import UpstreamTls
 

@@ -1,6 +1,6 @@
 """What the client is sent: a whole reply, a stream, or the router's own error."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -31,10 +31,15 @@ class Reply:
 
     __slots__ = ("_options", "cors", "http", "record", "stream")
 
-    def __init__(self, http: web.BaseRequest, record: Record, options: ReplyOptions) -> None:
-        self.http, self.record, self._options = http, record, options
+    def __init__(
+        self,
+        http: web.BaseRequest,
+        record: Record,
+        options: ReplyOptions,
+        cors: Sequence[tuple[bytes, bytes]],
+    ) -> None:
+        self.http, self.record, self._options, self.cors = http, record, options, cors
         self.stream: web.StreamResponse | None = None
-        self.cors: tuple[tuple[bytes, bytes], ...] = ()
 
     def whole(self, status: int, headers: Headers, body: bytes) -> web.StreamResponse:
         self._add_own(headers)

@@ -1,9 +1,6 @@
 """What a request needs of a replica."""
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-from router.routing.replica import Replica
 
 Subset = frozenset[tuple[str | None, int | None]]  # servers, by host and port
 
@@ -19,7 +16,3 @@ class Constraint(NamedTuple):
     salted_since: tuple[int, ...] = ()  # the oldest vLLM that keeps such a request's salt
     subset: Subset | None = None  # the only servers that a gateway may send it to
     prefills: bool = False  # it is a prefill leg; any other request is for a decoder, if one is up
-
-
-# Gives the replicas that meet a constraint now. The caller must not change the list.
-Candidates = Callable[[Constraint], Sequence[Replica]]

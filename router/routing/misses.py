@@ -80,8 +80,8 @@ class Misses:
         replica, occupancy = self._replica, self._occupancy
         if replica.offload_is_assumed:
             self._note_depth(outcome.last_used)
-        slots, gpu_tokens = replica.slots, replica.cache_tokens or replica.capacity_tokens
-        if slots.was_full or slots.is_known or replica.tokens > _BUSY * gpu_tokens:
+        gpu_tokens = replica.cache_tokens or replica.capacity_tokens
+        if replica.has_queue or replica.tokens > _BUSY * gpu_tokens:
             self._run.clear()
             return None
         if not self._run:

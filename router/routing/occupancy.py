@@ -131,16 +131,22 @@ class Occupancy:
         return Match(held, popular, offloaded)
 
     def record(
-        self, replica: Replica, chain: bytes, unnamed_tokens: int = 0, *, is_request: bool = False
+        self,
+        replica: Replica,
+        chain: bytes,
+        unnamed_tokens: int = 0,
+        is_request: bool = False,
+        taken: dict[int, int] | None = None,
     ) -> int:
         """Marks `chain` as the replica's latest use. Only a request adds to popularity.
 
-        Gives the earlier stamp of the last part that the replica already held, or 0.
+        Gives the earlier stamp of the last part that the replica already held, or 0. `taken` is
+        filled with the tokens that it held, in its largest tier, by their earlier stamps.
         """
+        self.stamp = stamp = self.stamp + 2
         cache = self._caches.get(replica)
         if cache is None:
             return 0
-        self.stamp = stamp = self.stamp + 2
         if is_request:
             self._requests += 1
             self._total_heat = self._total_heat * self._cooling + 1
@@ -148,6 +154,7 @@ class Occupancy:
             cache.uses[stamp] = unnamed_tokens
             cache.tokens += unnamed_tokens
         node, offset, last_used = None, 0, 0
+        is_largest = self._is_tier or replica.offload_tokens <= replica.cache_tokens
         while offset < len(chain):
             node = self._descend(node, chain, offset)
             offset = node.end
@@ -155,6 +162,9 @@ class Occupancy:
                 cache.uses.pop(node, None)
                 last_used = node.holders[replica]
                 node.holders[replica] = stamp | _REUSED
+                if taken is not None and is_largest:
+                    tokens = len(node.run) // WIDTH * self.stride
+                    taken[last_used & ~_REUSED] = taken.get(last_used & ~_REUSED, 0) + tokens
             else:
                 cache.tokens += len(node.run) // WIDTH * self.stride
                 node.holders[replica] = stamp
@@ -173,7 +183,7 @@ class Occupancy:
             self._evict(replica, cache, size)
         if self._tier and chain:
             self._tier.stamp = stamp - 2
-            if in_tier := self._tier.record(replica, chain):
+            if in_tier := self._tier.record(replica, chain, taken=None if is_largest else taken):
                 return min(in_tier, last_used or in_tier)  # the deeper part is the older
         return last_used
 

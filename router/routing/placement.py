@@ -2,14 +2,16 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Protocol
 
 from router.prompt.chain import STRIDE, WIDTH, Prompt
+from router.routing.job import Job
 from router.routing.misses import Misses, Outcome
 from router.routing.occupancy import Match, Occupancy
 from router.routing.policies import Choice, Policy, PolicyName, Reason, Tuning, make_policy
+from router.routing.protection import Protection
 from router.routing.replica import Replica
 from router.routing.ring import Ring
 
@@ -24,11 +26,11 @@ _OVERDUE_AFTER_S = 2.0
 
 
 class Listener(Protocol):
-    """Hears of every change that other routers should know."""
+    """Hears of every change that other routers should know. A tip is a chain's last fingerprint."""
 
-    def recorded(self, replica: Replica, chain: bytes, unnamed_tokens: int) -> None: ...
-    def taken_back(self, replica: Replica, chain: bytes) -> None: ...
-    def voided(self, replica: Replica) -> None: ...
+    def began(self, replica: Replica, chain: bytes, waited_s: float) -> None: ...
+    def ended(self, replica: Replica, tip: bytes, unnamed_tokens: int) -> None: ...
+    def taken_back(self, replica: Replica, tip: bytes) -> None: ...
     def emptied(self, replica: Replica, kept_tokens: int) -> None: ...
     def load_changed(self, replica: Replica) -> None: ...
 
@@ -36,36 +38,35 @@ class Listener(Protocol):
 class Lease:
     """The load that one attempt has booked on one replica."""
 
-    __slots__ = ("_placer", "backlog", "booked_at", "cached", "indexed", "is_open", "kind",
-                 "last_used", "prefill", "prompt", "reason", "replica", "stamp",
-                 "uses_adapter")  # fmt: skip
+    __slots__ = ("_placer", "backlog", "cached", "choice", "indexed", "is_open", "last_used",
+                 "passed_over", "prefill", "prompt", "reason", "replica", "stamp")  # fmt: skip
 
-    def __init__(
-        self, placer: "Placer", choice: Choice, prompt: Prompt, held: int, indexed: bool, now: float
-    ) -> None:
-        self._placer = placer
+    def __init__(self, placer: "Placer", choice: Choice, prompt: Prompt, indexed: bool) -> None:
+        self._placer, self.choice = placer, choice
         self.replica: Replica = choice.replica
         self.reason: Reason = choice.reason
-        self.prompt, self.indexed, self.booked_at = prompt, indexed, now
+        self.prompt, self.indexed = prompt, indexed
         # Predicted. The last token is always recomputed, and only whole blocks hit.
-        cached = 0 if prompt.tokens < placer.occupancy.stride else min(held, prompt.tokens - 1)
+        is_tiny = prompt.tokens < placer.occupancy.stride
+        cached = 0 if is_tiny else min(choice.held, prompt.tokens - 1)
         self.cached = cached - cached % self.replica.block_tokens
         self.prefill = prompt.tokens - self.cached  # these two fall as they are released
+        self.backlog = 0
         # The occupancy's stamps: of the predicted hit, or 0 if it is not to be judged, and its own.
         self.last_used = self.stamp = 0
-        self.backlog = 0
+        self.passed_over = 0  # replicas that had no room, or were saturated
         self.is_open = True
-        self.uses_adapter = False
-        self.kind: Hashable = None
 
-    def count_as(self, kind: Hashable) -> None:
-        self.kind = kind
-        self.replica.kinds[kind] += 1
+    def note_passed_over(self, replicas: int, match: Match) -> None:
+        self.passed_over = replicas
+        deepest = max(match.held.values(), default=0)
+        if self.reason != "pinned" and deepest > max(self.choice.held, match.popular):
+            self.reason = "overload"
 
     def prefilled(self) -> None:
         if self.prefill:
             self._placer.unbook(self, 0, self.prefill, 0)
-            self._placer.on_room()
+            self._placer.on_change()
 
     def receive(self, tokens: int) -> None:
         """The first `tokens` of the prompt are to come from another replica's cache. The reply then
@@ -91,16 +92,25 @@ class Lease:
                 replica = self.replica
                 if cached_tokens < self.cached or replica.hits_matter or replica.offload_is_assumed:
                     self._placer.judge(self, cached_tokens)
-            self._placer.on_room()
+            self._placer.on_change()
 
 
 class Placer:
-    def __init__(self, policy: PolicyName, tuning: Tuning, stride: int = STRIDE) -> None:
+    def __init__(
+        self,
+        policy: PolicyName,
+        tuning: Tuning,
+        stride: int = STRIDE,
+        listener: Listener | None = None,
+        on_change: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`on_change` is called whenever a waiting request may have become able to go on."""
+        self.listener, self.on_change = listener, on_change
         self.ring = Ring()
         self.occupancy = Occupancy(stride)
+        self.protection = Protection(self.occupancy)
         self.policy: Policy = make_policy(policy, tuning, self.ring, stride)
-        self.listener: Listener | None = None
-        self.on_room: Callable[[], None] = lambda: None  # called when some load has been released
+        self.follows_caches = policy == "warm"
         self.replicas: dict[str, Replica] = {}
         self._has_large_blocks = False
         self._misses: dict[Replica, Misses] = {}
@@ -120,7 +130,7 @@ class Placer:
         """The replica has restarted, so its cache is empty."""
         self.occupancy.clear(replica)
         if self.listener:
-            self.listener.voided(replica)
+            self.listener.emptied(replica, 0)
 
     def judge(self, lease: Lease, cached_tokens: int) -> None:
         """Sets what a reply reported against what was predicted."""
@@ -148,46 +158,31 @@ class Placer:
                 match.held[replica] = tokens - tokens % replica.block_tokens
         return match
 
-    def choose(self, prompt: Prompt, candidates: Sequence[Replica]) -> tuple[Choice, int]:
-        """The policy's choice, and the tokens of the prompt that it holds."""
-        match = self.match(prompt)
-        choice = self.policy(prompt, match, candidates)
-        return choice, match.held.get(choice.replica, 0)
-
-    def book(
-        self,
-        prompt: Prompt,
-        choice: Choice,
-        held: int,
-        now: float,
-        indexed: bool,
-        shows_first_token: bool,
-        uses_adapter: bool = False,
-    ) -> Lease:
+    def book(self, job: Job, choice: Choice, now: float) -> Lease:
         """An unindexed prompt takes room in the cache, and no later request can match it. If the
         reply shows no first token, prefill is released when it should have been computed."""
-        replica = choice.replica
-        lease = Lease(self, choice, prompt, held, indexed and bool(prompt.chain), now)
+        replica, prompt = choice.replica, job.prompt
+        lease = Lease(self, choice, prompt, job.indexed and bool(prompt.chain))
         if lease.indexed:
-            lease.last_used = self.occupancy.record(replica, prompt.chain, is_request=True)
+            arrived_at = job.arrived_at or now
+            lease.last_used = self.protection.begin(replica, prompt.chain, arrived_at)
             lease.stamp = self.occupancy.stamp
             if self.listener:
-                self.listener.recorded(replica, prompt.chain, 0)
+                self.listener.began(replica, prompt.chain, now - arrived_at)
         if lease.prefill:
             wait_s = (replica.prefill + lease.prefill) / replica.prefill_rate
-            if shows_first_token:
+            if job.shows_first_token:
                 lease.backlog, wait_s = lease.prefill, 2 * wait_s + _OVERDUE_AFTER_S
             heapq.heappush(self._deadlines, (now + wait_s, next(self._order), lease))
         # Load is booked last, so that a fault above leaves none without a lease to release it.
         replica.add(1, lease.prefill, prompt.tokens + ANSWER_TOKENS, lease.backlog)
-        lease.uses_adapter = uses_adapter
-        replica.adapter_requests += uses_adapter
         if self.listener:
             self.listener.load_changed(replica)
         return lease
 
     def advance(self, now: float) -> None:
         self._now, deadlines = now, self._deadlines
+        self.protection.advance(now)
         while deadlines and (deadlines[0][0] <= now or not deadlines[0][2].prefill):
             lease = heapq.heappop(deadlines)[2]
             if lease.backlog:
@@ -214,26 +209,18 @@ class Placer:
         replica, prompt = lease.replica, lease.prompt
         now = self._now if now is None else now
         self.unbook(lease, 1, lease.prefill, prompt.tokens + ANSWER_TOKENS)
-        replica.adapter_requests -= lease.uses_adapter
-        if lease.kind is not None:
-            replica.endings.add({lease.kind: 1}, now)
-            replica.kinds[lease.kind] -= 1
-            if not replica.kinds[lease.kind]:
-                del replica.kinds[lease.kind]
         chain = prompt.chain if lease.indexed else b""
-        if not arrived:
+        # One with no tokens did not run the model, whatever usage its reply quoted.
+        if not (arrived and prompt.tokens):
             if chain:
-                self.occupancy.take_back(replica, chain)
+                self.protection.take_back(replica, chain)
                 if self.listener:
-                    self.listener.taken_back(replica, chain)
+                    self.listener.taken_back(replica, chain[-WIDTH:])
             return
-        if not prompt.tokens:
-            return  # it did not run the model, whatever usage its reply quoted
-        replica.note_finished(now - lease.booked_at)
         # vLLM frees a request's blocks when it ends, and caches the full ones, output and all.
         named = len(chain) // WIDTH * self.occupancy.stride
         block = replica.block_tokens
         unnamed = max(0, (prompt.tokens + output_tokens) // block * block - named)
-        self.occupancy.record(replica, chain, unnamed)
-        if self.listener and unnamed:
-            self.listener.recorded(replica, b"", unnamed)
+        self.protection.end(replica, chain, unnamed, now)
+        if self.listener:
+            self.listener.ended(replica, chain[-WIDTH:], unnamed)

@@ -1,13 +1,12 @@
 """The four policies. Each names its first choice; asked again without it, it names the next."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from operator import attrgetter
 from typing import Literal, NamedTuple, Protocol
 
 from router.prompt.chain import WIDTH, Prompt, fingerprint_at
-from router.routing.loads import price_loads
 from router.routing.occupancy import Match
 from router.routing.replica import Replica
 from router.routing.ring import Ring
@@ -18,13 +17,8 @@ Reason = Literal[
     "admitted", "overdue",
 ]  # fmt: skip
 
-# Per new token, how much more load a ring home may carry than the least loaded replica.
-_HOME_SLACK = 0.1
-# The most that churn can change a cost, per token of the prompt and again per new token. That is
-# about the load of one such request, so churn breaks ties and cannot outweigh real load.
-_MOST_CHURN = 0.15
-
-_churn = attrgetter("churn")
+_REQUEST_COST = 500  # however short it is, a request takes a slot and a share of each step
+_HOME_DISCOUNT = 0.1  # per new token
 
 
 @dataclass(frozen=True)
@@ -32,23 +26,27 @@ class Tuning:
     """Costs are in tokens of prefill. docs/benchmarks.md says where the defaults were measured."""
 
     miss_cost: float = 8.0  # a recomputed token also delays others and evicts their blocks
-    # These two are learnt from the engines unless they are set.
-    in_flight_cost: float | None = None  # per token of a request that is still running
-    stall_cost: float | None = None  # per new token, for each request that its prefill holds up
-    churn_cost: float = 0.4  # per token of a replica's churn
+    in_flight_cost: float = 0.2  # per token of a request that is still running
+    stall_cost: float = 0.1  # per new token, for each request that its prefill holds up
     hash_window_tokens: int = 512
     hash_load_factor: float = 1.25
+
+
+class Score(NamedTuple):
+    """How one replica stood, for the log."""
+
+    name: str
+    load: float
+    held: int
+    cost: float
 
 
 class Choice(NamedTuple):
     replica: Replica
     reason: Reason
-    is_common_hit: bool = False  # every candidate holds as much of the prompt on its GPU
-
-    @property
-    def is_movable(self) -> bool:
-        """Another candidate would lose no hit that is worth waiting for."""
-        return self.is_common_hit or self.reason in ("ring", "least_load", "no_prefix")
+    held: int  # tokens of the prompt
+    scores: tuple[Score, ...] = ()  # its own, and the next cheapest's
+    popular: int = 0
 
 
 class Policy(Protocol):
@@ -68,7 +66,7 @@ class RoundRobin:
         self._last_turn[replica.name] = self._turn
         if len(self._last_turn) > 4096:
             del self._last_turn[next(iter(self._last_turn))]
-        return Choice(replica, "round_robin")
+        return Choice(replica, "round_robin", match.held.get(replica, 0))
 
 
 class LeastLoad:
@@ -77,20 +75,23 @@ class LeastLoad:
         self._turn = 0
 
     def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
-        return Choice(self.cheapest(candidates, self.loads(candidates)), "least_load")
+        replica = candidates[self.cheapest(self.loads(candidates))]
+        return Choice(replica, "least_load", match.held.get(replica, 0))
 
-    def loads(
-        self, candidates: Sequence[Replica], per_request: float = 0, is_cold: bool = True
-    ) -> list[float]:
-        if (per_token := self._tuning.in_flight_cost) is None:
-            per_token = candidates[0].load_price
-        return price_loads(candidates, per_token, per_request, is_cold)
+    def loads(self, candidates: Sequence[Replica], new_tokens: int = 0) -> list[float]:
+        per_token = self._tuning.in_flight_cost
+        per_request = _REQUEST_COST + self._tuning.stall_cost * new_tokens
+        return [
+            (r.prefill + per_token * r.tokens + per_request * r.requests) / r.speed
+            for r in candidates
+        ]
 
-    def cheapest(self, candidates: Sequence[Replica], costs: list[float]) -> Replica:
+    def cheapest(self, costs: list[float]) -> int:
+        """Gives an index. Ties take turns."""
         lowest = min(costs)
         if costs.count(lowest) == 1:
-            return candidates[costs.index(lowest)]
-        tied = [replica for replica, cost in zip(candidates, costs, strict=True) if cost == lowest]
+            return costs.index(lowest)
+        tied = [index for index, cost in enumerate(costs) if cost == lowest]
         self._turn += 1
         return tied[self._turn % len(tied)]
 
@@ -108,17 +109,21 @@ class PrefixHash:
             window = max(1, self._tuning.hash_window_tokens // self._stride)
             key = fingerprint_at(prompt.chain, min(window, len(prompt.chain) // WIDTH) - 1)
             home = self._ring.home(key, candidates)
-            fair = (sum(r.requests for r in candidates) + 1) / sum(
-                r.effective_weight for r in candidates
-            )
-            if home.requests < self._tuning.hash_load_factor * fair * home.effective_weight:
-                return Choice(home, "ring")
+            fair = (sum(r.requests for r in candidates) + 1) / sum(r.speed for r in candidates)
+            if home.requests < self._tuning.hash_load_factor * fair * home.speed:
+                return Choice(home, "ring", match.held.get(home, 0))
             reason = "overload"
-        return Choice(self._least_load(prompt, match, candidates).replica, reason)
+        return self._least_load(prompt, match, candidates)._replace(reason=reason)
 
 
 class Warm:
-    """The least load plus the price of recomputing; a new prefix goes to its home on the ring."""
+    """The least cost, where a replica's cost is
+
+        its load + miss_cost x the tokens that it would compute + the price of those it would load
+
+    A popular opening counts as cached everywhere, since it needs more holders. If no replica has
+    more of the prompt than the others, its home on the ring gets a discount.
+    """
 
     def __init__(self, tuning: Tuning, ring: Ring, stride: int) -> None:
         self._tuning, self._ring, self._stride = tuning, ring, stride
@@ -127,42 +132,41 @@ class Warm:
 
     def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
         if not prompt.chain:
-            return Choice(self._least_load(prompt, match, candidates).replica, "no_prefix")
+            return self._least_load(prompt, match, candidates)._replace(reason="no_prefix")
         held, popular, offloaded = match
         depths = list(map(held.get, candidates, repeat(0)))
         deepest, miss_cost = max(depths), self._tuning.miss_cost
         new_tokens = max(0, prompt.tokens - max(deepest, popular))
-        stall_cost = self._tuning.stall_cost
-        per_request = new_tokens * (candidates[0].load_price if stall_cost is None else stall_cost)
-        is_cold = deepest <= popular or deepest == min(depths)
-        loads = self._least_load.loads(candidates, per_request, is_cold)
-        if any(map(_churn, candidates)):
-            self._add_churn(loads, candidates, _MOST_CHURN * (prompt.tokens + new_tokens))
-        if offloaded:
-            _add_loading(loads, candidates, depths, popular, offloaded)
-        if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
-            # A peer may have begun this conversation, and would have sent it to the same home.
-            home = self._ring.home(prompt.opening, candidates)
-            return self._home_within(miss_cost * new_tokens, home, candidates, loads)
-        if is_cold:
-            home = self._ring.home(self._ring_key(prompt, deepest), candidates)
-            choice = self._home_within(_HOME_SLACK * new_tokens, home, candidates, loads)
-            if deepest > popular and deepest >= new_tokens:
-                return Choice(choice.replica, "warm", is_common_hit=not offloaded)
-            return choice
-
-        # A popular opening needs more holders, so missing it costs only this request's wait.
+        loads = self._least_load.loads(candidates, new_tokens)
         costs = [
-            load - (miss_cost * (depth - popular) if depth > popular else depth - popular)
+            load + miss_cost * (prompt.tokens - (depth if depth > popular else popular))
             for load, depth in zip(loads, depths, strict=True)
         ]
-        replica = self._least_load.cheapest(candidates, costs)
-        return Choice(replica, "warm" if held.get(replica) == deepest else "overload")
-
-    def _add_churn(self, loads: list[float], candidates: Sequence[Replica], most: float) -> None:
-        for index, replica in enumerate(candidates):
-            if replica.churn:
-                loads[index] += max(-most, min(most, self._tuning.churn_cost * replica.churn))
+        for index, replica in enumerate(candidates) if offloaded else ():
+            if offloaded and replica in offloaded and depths[index] > popular:
+                tokens = min(offloaded[replica], depths[index] - popular)
+                costs[index] += replica.offload_price * tokens
+        home, discount = None, _HOME_DISCOUNT
+        if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
+            # A peer may have begun this conversation, and would have sent it to the same home.
+            home, discount = self._ring.home(prompt.opening, candidates), miss_cost
+        elif deepest <= popular or deepest == min(depths):
+            home = self._ring.home(self._ring_key(prompt, deepest), candidates)
+        if home:
+            costs[candidates.index(home)] -= discount * new_tokens + 1  # it wins a tie
+        best = self._least_load.cheapest(costs)
+        replica = candidates[best]
+        reason: Reason = "warm"
+        if home and not popular < depths[best] >= new_tokens:
+            reason = "ring" if replica is home else "least_load"
+        elif depths[best] < deepest:
+            reason = "overload"
+        scores: tuple[Score, ...] = (Score(replica.name, loads[best], depths[best], costs[best]),)
+        if len(costs) > 1:
+            costs[best] = math.inf
+            rival = costs.index(min(costs))
+            scores += (Score(candidates[rival].name, loads[rival], depths[rival], costs[rival]),)
+        return Choice(replica, reason, depths[best], scores, popular)
 
     def _ring_key(self, prompt: Prompt, known_tokens: int) -> int:
         """The first fingerprint that nobody holds, unless later turns would change it."""
@@ -170,27 +174,6 @@ class Warm:
             return prompt.opening
         last = len(prompt.chain) // WIDTH - 1
         return fingerprint_at(prompt.chain, min(known_tokens // self._stride, last))
-
-    def _home_within(
-        self, slack: float, home: Replica, candidates: Sequence[Replica], loads: list[float]
-    ) -> Choice:
-        if loads[candidates.index(home)] <= min(loads) + slack:
-            return Choice(home, "ring")
-        return Choice(self._least_load.cheapest(candidates, loads), "least_load")
-
-
-def _add_loading(
-    loads: list[float],
-    candidates: Sequence[Replica],
-    depths: list[int],
-    popular: int,
-    offloaded: Mapping[Replica, int],
-) -> None:
-    """A hit below the GPU has to be loaded first. Unlike prefill, that holds up nobody else."""
-    for index, replica in enumerate(candidates):
-        if replica in offloaded and depths[index] > popular:
-            tokens = min(offloaded[replica], depths[index] - popular)
-            loads[index] += replica.offload_price * tokens
 
 
 def make_policy(name: PolicyName, tuning: Tuning, ring: Ring, stride: int) -> Policy:

@@ -1,201 +1,167 @@
-"""The order in which waiting requests leave: by priority, then fair share, then due time."""
+"""The one line in which requests wait: by priority, then by fair share, then by due time."""
 
 import heapq
-from bisect import insort
+import math
+from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from itertools import count
 from operator import attrgetter
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
-import msgspec
-
-from router.prompt.chain import Prompt
 from router.routing.constraint import Constraint
+from router.routing.job import Flow, Job, Wait
 from router.routing.overload import Overload
 from router.routing.placement import Lease
-from router.routing.policies import Reason
-from router.routing.replica import Replica
 
 Refusal = Literal["queue_full", "queue_timeout", "no_replica", "shutting_down"]
-Answer = Lease | Refusal | Exception  # the last is raised in the request's own task
+Answer = Lease | Refusal | Literal["ready"] | Exception  # the last is raised in the request's task
 
-# Under overload, a late request still gets one turn after this many fresh ones, so none starves.
-_LATE_TURN = 20
-_BURST_TOKENS = 16_384
-_LOWEST_CLASS = 1
+BURST_TOKENS = 16_384  # the credit that a tenant earns by being idle
 
 _Key = TypeVar("_Key")
 _due_at = attrgetter("due_at")
 
 
-class Flow(NamedTuple):
-    """A tenant's place in the queue."""
-
-    tenant: str = ""
-    weight: float = 1.0
-    priority: int = 0  # lower goes first
-    has_rivals: bool = False  # other tenants are configured
-    is_outranked: bool = False  # some of them are of a higher class
-
-
-class Job(msgspec.Struct, eq=False):
-    prompt: Prompt
-    constraint: Constraint = Constraint()
-    flow: Flow = Flow()
-    indexed: bool = True
-    shows_first_token: bool = True
-    is_pinned: bool = False  # it refers to a response that one replica has stored
-    uses_adapter: bool = False
-    most_steps: int = 0  # that its answer can take; 0 if it has no limit
-    preferred: Replica | None = None  # overrules the policy, for as long as it is a candidate
-    preferred_reason: Reason = "warm"
-    # Set for a job that has to wait.
-    deliver: Callable[[Answer], None] | None = None
-    arrived_at: float = 0.0
-    work: int = 0  # uncached tokens; at least 1
-    due_at: float = 0.0
-    waiting: bool = False
-    is_late: bool = False
-
-
 class Lane:
-    """One flow's jobs for one constraint. Either all of them have a replica, or none has."""
+    """One flow's jobs that have the same constraint and reason to wait, by due time."""
 
-    __slots__ = ("constraint", "flow", "fresh", "fresh_turns", "late", "overload",
-                 "stranded_at")  # fmt: skip
+    __slots__ = ("constraint", "jobs", "overload", "waits_for")
 
-    def __init__(self, flow: Flow, constraint: Constraint) -> None:
-        self.flow, self.constraint = flow, constraint
-        self.fresh: list[Job] = []  # both by due time
-        self.late: list[Job] = []
-        self.fresh_turns = 0  # since a late job was served
+    def __init__(self, constraint: Constraint, waits_for: Wait) -> None:
+        self.constraint, self.waits_for = constraint, waits_for
+        self.jobs: list[Job] = []
         self.overload = Overload()
-        self.stranded_at: float | None = None  # since when no replica has met the constraint
-
-    def __len__(self) -> int:
-        return len(self.fresh) + len(self.late)
 
     @property
     def due_at(self) -> float:
-        return (self.late or self.fresh)[0].due_at
+        return self.jobs[0].due_at
 
-    def next_job(self, now: float, max_wait_s: float | None) -> tuple[Job, bool]:
-        """The job whose turn it is, and whether the lane is overloaded.
-
-        Under lasting overload, first come first served makes every request late. So a late job
-        then gives way to those that can still be on time.
-        """
-        fresh, late = self.fresh, self.late
-        oldest_s = now - (late or fresh)[0].arrived_at
-        is_overloaded = self.overload.holds(now, len(self), oldest_s, max_wait_s)
-        if not (fresh and late):
-            return (fresh or late)[0], is_overloaded
-        if is_overloaded:
-            return (late if self.fresh_turns >= _LATE_TURN else fresh)[0], True
-        return min(late[0], fresh[0], key=_due_at), False
+    def next_job(self, now: float, max_wait_s: float | None, late_after_s: float) -> Job:
+        """Under lasting overload, first come first served makes every request late. So late jobs
+        then give way to those that can still be on time."""
+        jobs = self.jobs
+        if self.waits_for == "saturated" and self.overload.holds(
+            now, len(jobs), now - jobs[0].arrived_at, max_wait_s
+        ):
+            return jobs[bisect_left(jobs, now - late_after_s, key=_due_at) % len(jobs)]
+        return jobs[0]
 
 
 class FairQueue:
     def __init__(self) -> None:
-        self._lanes: dict[Flow, dict[Constraint, Lane]] = {}
-        self.jobs: dict[Job, None] = {}  # oldest first
-        self._fresh: dict[Job, None] = {}
-        self._served: dict[str, float] = {}  # weighted tokens, per tenant
-        self._clock = 0.0  # the same measure, for the last tenant served
-        self._classes: Counter[tuple[str, int]] = Counter()  # lanes of rivals, by model and class
-        self.constraints: Counter[Constraint] = Counter()  # the lanes that have each
+        self.jobs: dict[Job, None] = {}
+        self.tokens = 0  # uncached
+        # Both by reason and model: each flow's jobs, and the tokens of all their prompts.
+        self.flows: dict[tuple[Wait, str], Counter[Flow]] = {}
+        self.prompt_tokens: Counter[tuple[Wait, str]] = Counter()
+        self.served: dict[int, float] = {}  # weighted tokens, per tenant
+        self.clock = 0.0  # the same measure, for the last tenant served
+        self.just_served: set[int] = set()  # tenants of which peers have yet to hear
+        self._lanes: dict[Flow, dict[tuple[Constraint, Wait | None], Lane]] = {}
         self._sizes: Counter[Flow] = Counter()
-        self.tokens = 0
+        self._expiries: list[tuple[float, int, Job]] = []
+        self._order = count()
 
     def __len__(self) -> int:
         return len(self.jobs)
 
-    def oldest(self) -> Job:
-        return next(iter(self.jobs))
+    def waiting_for(self, reason: Wait) -> int:
+        return sum(flows.total() for key, flows in self.flows.items() if key[0] == reason)
+
+    def rank(self, flow: Flow) -> tuple[int, float]:
+        """Lowest first."""
+        return flow.priority, self.served.get(flow.key, 0)
 
     def lane_of(self, job: Job) -> Lane:
-        return self._lanes[job.flow][job.constraint]
+        return self._lanes[job.flow][job.constraint, job.waits_for]
 
-    def add(self, job: Job) -> None:
-        flow, constraint = job.flow, job.constraint
+    def add(self, job: Job, reason: Wait, model: str, now: float) -> None:
+        flow, key = job.flow, (job.constraint, reason)
         lanes = self._lanes.setdefault(flow, {})
-        if constraint not in lanes:
-            lanes[constraint] = Lane(flow, constraint)
-            self._count(lanes[constraint], 1)
-            # Time spent idle earns credit for a short burst, and no more.
-            floor = self._clock - _BURST_TOKENS
-            self._served[flow.tenant] = max(self._served.get(flow.tenant, 0), floor)
-        insort(lanes[constraint].fresh, job, key=_due_at)
-        self.jobs[job] = self._fresh[job] = None
-        _tally(self._sizes, flow, 1)
-        self.tokens += job.work
-        job.waiting, job.is_late = True, False
+        if key not in lanes:
+            lanes[key] = Lane(*key)
+            self.served[flow.key] = max(self.served.get(flow.key, 0), self.clock - BURST_TOKENS)
+        insort(lanes[key].jobs, job, key=_due_at)
+        self.jobs[job], job.waits_for, job.model, job.since = None, reason, model, now
+        self._count(job, reason, 1)
+        if job.expires_at < math.inf:
+            heapq.heappush(self._expiries, (job.expires_at, next(self._order), job))
 
-    def remove(self, job: Job, served_tokens: int = 0) -> None:
-        lane = self.lane_of(job)
-        (lane.late if job.is_late else lane.fresh).remove(job)
-        if not lane:
-            del self._lanes[job.flow][job.constraint]
-            self._count(lane, -1)
-            if not self._lanes[job.flow]:
-                del self._lanes[job.flow]
+    def remove(self, job: Job, now: float, served_tokens: int = 0) -> None:
+        lane, flow = self.lane_of(job), job.flow
+        lane.jobs.remove(job)
+        if not lane.jobs:
+            del self._lanes[flow][job.constraint, job.waits_for]
+            if not self._lanes[flow]:
+                del self._lanes[flow]
         del self.jobs[job]
-        self._fresh.pop(job, None)
-        _tally(self._sizes, job.flow, -1)
-        self.tokens -= job.work
-        job.waiting = False
+        self._count(job, lane.waits_for, -1)
+        if job.waits_for == "no_room":
+            job.held_s = (job.held_s or 0) + now - job.since
+        else:
+            job.queued_s = (job.queued_s or 0) + now - job.since
+        job.waits_for = None
+        if len(self._expiries) > 2 * len(self.jobs):
+            self._expiries = sorted(entry for entry in self._expiries if _is_current(*entry))
         if served_tokens:
-            lane.fresh_turns = lane.fresh_turns + 1 if lane.late and not job.is_late else 0
             lane.overload.note_served()
-            self._clock = max(self._clock, self._served[job.flow.tenant])
-            self._served[job.flow.tenant] += served_tokens / job.flow.weight
+            self.clock = max(self.clock, self.served[flow.key])
+            self.served[flow.key] += served_tokens / flow.weight
+            self.just_served.add(flow.key)
 
-    def mark_late(self, arrived_before: float) -> None:
-        while self._fresh and (job := next(iter(self._fresh))).arrived_at < arrived_before:
-            del self._fresh[job]
-            lane = self.lane_of(job)
-            lane.fresh.remove(job)
-            insort(lane.late, job, key=_due_at)
-            job.is_late = True
+    def catch_up(self, served: Mapping[int, float], clock: float) -> None:
+        """Takes a peer's counts where they are ahead of ours."""
+        self.clock = max(self.clock, clock)
+        for tenant, tokens in served.items():
+            self.served[tenant] = max(self.served.get(tenant, 0), tokens)
+
+    def pop_expired(self, now: float) -> Job | None:
+        """A job whose time to wait is up. The caller must take it out of the line."""
+        while self._expiries and self._expiries[0][0] <= now:
+            if _is_current(*(entry := heapq.heappop(self._expiries))):
+                return entry[2]
+        return None
 
     def turns(self) -> Iterator[Lane]:
         """The most deserving lane, again and again. One that gives up no job is not offered again."""
-        served = self._served
-        flows = [(flow.priority, served[flow.tenant], flow) for flow in self._lanes]
+        flows = [(self.rank(flow), flow) for flow in self._lanes]
         heapq.heapify(flows)
         left: dict[Flow, list[Lane]] = {}  # each flow's lanes, with the one that is due first last
         while flows:
-            flow = heapq.heappop(flows)[2]
+            flow = heapq.heappop(flows)[1]
             if flow not in left:
                 left[flow] = sorted(self._lanes.get(flow, {}).values(), key=_due_at, reverse=True)
             lanes = left[flow]
             while lanes:
                 lane = lanes.pop()
-                if before := len(lane):
+                if before := len(lane.jobs):
                     yield lane
-                if len(lane) < before:
-                    if lane:
+                if len(lane.jobs) < before:
+                    if lane.jobs:
                         insort(lanes, lane, key=lambda other: -other.due_at)
-                    heapq.heappush(flows, (flow.priority, served[flow.tenant], flow))
+                    heapq.heappush(flows, (self.rank(flow), flow))
                     break
 
-    def highest_classes(self) -> dict[str, int]:
-        """The highest class that waits for each model, among tenants that others could yield to."""
-        highest: dict[str, int] = {}
-        for model, priority in self._classes:
-            highest[model] = min(priority, highest.get(model, priority))
-        return highest
-
-    def least_deserving(self) -> Job:
-        """The job to refuse when the queue is full: from the lowest class's most crowded tenant."""
+    def least_deserving(self, late_before: float) -> Job:
+        """The job to refuse when the line is full: from the lowest class's most crowded tenant."""
         flow = max(self._sizes, key=lambda flow: (flow.priority, self._sizes[flow] / flow.weight))
-        lane = max(self._lanes[flow].values(), key=len)
-        return lane.late[0] if lane.late else lane.fresh[-1]
+        jobs = max((lane.jobs for lane in reversed(self._lanes[flow].values())), key=len)
+        is_late = jobs[0].waits_for == "saturated" and jobs[0].due_at < late_before
+        return jobs[0] if is_late else jobs[-1]
 
-    def _count(self, lane: Lane, change: int) -> None:
-        _tally(self.constraints, lane.constraint, change)
-        if lane.flow.has_rivals and lane.flow.priority < _LOWEST_CLASS:
-            _tally(self._classes, (lane.constraint.model, lane.flow.priority), change)
+    def _count(self, job: Job, reason: Wait, change: int) -> None:
+        _tally(self._sizes, job.flow, change)
+        key = reason, job.model
+        _tally(self.flows.setdefault(key, Counter()), job.flow, change)
+        if not self.flows[key]:
+            del self.flows[key]
+        _tally(self.prompt_tokens, key, change * job.prompt.tokens)
+        self.tokens += change * job.work
+
+
+def _is_current(expires_at: float, order: int, job: Job) -> bool:
+    return job.waits_for is not None and job.expires_at == expires_at
 
 
 def _tally(counter: Counter[_Key], key: _Key, change: int) -> None:

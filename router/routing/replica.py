@@ -1,23 +1,13 @@
 """One prefix cache with an engine behind it, and the ledger of the load that it carries."""
 
-from collections import Counter
-from collections.abc import Hashable
+import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
-
-from router.routing.prices import LEAST_PRICE
-from router.routing.slots import Slots
-from router.routing.window import Window
-from router.trailing import Trailing
 
 DEFAULT_CACHE_TOKENS = 262_144  # for a replica that does not report its cache size
 DEFAULT_PREFILL_TOKENS_PER_S = 20_000.0  # until some replica of the model has shown its own
 UNKNOWN_SENDER = ""  # stands for all who reach an engine and are not routers that we hear from
 DEFAULT_OFFLOAD_PRICE = 0.15  # 128 KB a token at 20 GB/s, against a prefill of 25,000 a second
-
-_DEFAULT_REQUEST_S = 2.0
-_RECENT_REQUESTS = 16
-_LONG_ANSWER_STEPS = 4096
-_JUST_ENDED_S = 0.25  # about one engine step that is full of prefill
 
 
 class Load(NamedTuple):
@@ -29,96 +19,42 @@ class Load(NamedTuple):
 NO_LOAD = Load()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Replica:
-    __slots__ = (
-        "_finished",
-        "_given_offload",
-        "_others",
-        "_sent",
-        "adapter_requests",
-        "backlog",
-        "block_tokens",
-        "cache_tokens",
-        "capacity_tokens",
-        "churn",
-        "deferred_backlog",
-        "effective_weight",
-        "endings",
-        "guessed",
-        "has_adapters",
-        "hides_senders",
-        "hits_matter",
-        "incarnation",
-        "is_deferring",
-        "is_shared",
-        "kinds",
-        "load_price",
-        "most_steps",
-        "name",
-        "offload_is_assumed",
-        "offload_price",
-        "offload_tokens",
-        "prefill",
-        "prefill_rate",
-        "rank",
-        "request_s",
-        "requests",
-        "slots",
-        "times_emptied",
-        "tokens",
-        "unknown_drift",
-        "weight",
-        "window",
-    )
+    # Its server writes these.
+    name: str
+    cache_tokens: int = DEFAULT_CACHE_TOKENS  # on the GPU
+    weight: float = 1.0
+    model: str = ""  # the base model
+    is_prefiller: bool = False
+    rank: int | None = None  # its X-data-parallel-rank; None if its server has one engine
+    incarnation: str = ""  # changes when the engine restarts; empty if it does not say
+    block_tokens: int = 16  # a hit is a whole number of these
+    offload_tokens: int = 0  # in CPU memory and below
+    offload_is_assumed: bool = False
+    # The larger of the two sizes. Blocks are offloaded when they are computed, so the tiers overlap.
+    capacity_tokens: int = field(init=False)
+    # engine_stats.py learns these from its scrapes.
+    speed: float = field(init=False)  # its weight, or its measured speed over its model's median
+    prefill_rate: float = DEFAULT_PREFILL_TOKENS_PER_S  # in tokens a second, at best
+    offload_price: float = DEFAULT_OFFLOAD_PRICE  # of loading a token, in tokens of prefill
+    running: float = math.inf  # requests that it ran while it had a queue, or the most since
+    has_queue: bool = False
+    deferred_backlog: int = 0  # the part of `backlog` that waits for an adapter or a transfer
+    # misses.py learns these from its replies.
+    hits_matter: bool = True  # most of the time only misses do, which spares each hit a call
+    times_emptied: int = 0
+    # The ledger: totals over this router, its peers and unknown senders.
+    requests: int = 0
+    prefill: int = 0
+    tokens: int = 0
+    backlog: int = 0  # the prefill that is known, and not just guessed, to be still to come
+    protected_tokens: int = 0  # see protection.py
+    _others: dict[str, Load] = field(default_factory=dict)
+    _given_offload: int = 0
 
-    def __init__(
-        self,
-        name: str,
-        cache_tokens: int = DEFAULT_CACHE_TOKENS,
-        weight: float = 1.0,
-    ) -> None:
-        self.name = name
-        self.weight = weight
-        # Its server writes these.
-        self.rank: int | None = None  # its X-data-parallel-rank; None if its server has one engine
-        self.incarnation = ""  # changes when the engine restarts; empty if it does not say
-        self.cache_tokens = cache_tokens  # on the GPU
-        self.offload_tokens = self._given_offload = 0  # in CPU memory and below
-        self.offload_is_assumed = False
-        # The larger of the two. Blocks are offloaded when they are computed, so the tiers overlap.
-        self.capacity_tokens = cache_tokens
-        self.block_tokens = 16  # a hit is a whole number of these
-        self.has_adapters = False
-        # These are learnt from its engine's reports.
-        self.effective_weight = weight  # corrected for measured speed and a gradual start
-        self.prefill_rate = DEFAULT_PREFILL_TOKENS_PER_S
-        self.load_price = LEAST_PRICE  # the same for all replicas of a model
-        self.offload_price = DEFAULT_OFFLOAD_PRICE  # of loading a token, in tokens of prefill
-        self.churn = 0.0  # tokens that its cache has lately taken in, over or under its part
-        self.is_deferring = False  # some requests wait in the engine, and none for capacity
-        self.deferred_backlog = 0  # the backlog at that report, which new requests would pass
-        # Unknown senders have shown for two reports. Acting on the first would draw a whole queue to
-        # the replicas whose reports come a moment later.
-        self.is_shared = False
-        self.hides_senders = False  # its reports come too late to show who else is sending
-        # Their likely load, while it has no report. Health reads the ledger, so this stays out of it.
-        self.guessed: Load | None = None
-        self.unknown_drift = 0  # how much their requests have lately changed between two reports
-        self.slots = Slots()
-        self.window = Window()
-        # These are learnt from its replies.
-        self.hits_matter = True  # most of the time only misses do, which spares each hit a call
-        self.times_emptied = 0
-        # The ledger: totals over this router, its peers and unknown senders.
-        self.requests = self.prefill = self.tokens = 0
-        self.backlog = 0  # the prefill that is known, and not just guessed, to be still to come
-        self.adapter_requests = 0  # of this router's own
-        self.kinds: Counter[Hashable] = Counter()  # of those that are being split evenly
-        self.endings: Trailing[Hashable] = Trailing(_JUST_ENDED_S, 0)  # those that have just ended
-        self.request_s = _DEFAULT_REQUEST_S  # how long our recent requests here have taken
-        self.most_steps = 0.0  # the mean limit on their answers; 0 until one has been sent
-        self._sent = self._finished = 0
-        self._others: dict[str, Load] = {}
+    def __post_init__(self) -> None:
+        self.capacity_tokens, self.speed = self.cache_tokens, self.weight
 
     def __repr__(self) -> str:
         return f"Replica({self.name!r})"
@@ -145,18 +81,6 @@ class Replica:
         self.tokens += tokens
         self.backlog += backlog
 
-    def note_sent(self, most_steps: int) -> None:
-        if self._sent < _RECENT_REQUESTS:
-            self._sent += 1
-        steps = most_steps if 0 < most_steps < _LONG_ANSWER_STEPS else _LONG_ANSWER_STEPS
-        self.most_steps += (steps - self.most_steps) / self._sent
-
-    def note_finished(self, seconds: float) -> None:
-        self.window.note_finished()
-        if self._finished < _RECENT_REQUESTS:
-            self._finished += 1
-        self.request_s += (max(seconds, 0.001) - self.request_s) / self._finished
-
     def set_other(self, sender: str, load: Load) -> None:
         """Replaces the load that someone other than this router has put here."""
         old = self._others.pop(sender, NO_LOAD)
@@ -169,6 +93,11 @@ class Replica:
 
     def other(self, sender: str) -> Load:
         return self._others.get(sender, NO_LOAD)
+
+    @property
+    def booked(self) -> int:
+        """The requests of this router and its peers."""
+        return self.requests - self.other(UNKNOWN_SENDER).requests
 
     @property
     def senders(self) -> int:

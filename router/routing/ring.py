@@ -44,6 +44,8 @@ class Ring:
 
     def home(self, key: int, candidates: Collection[Replica]) -> Replica:
         """The first candidate at or after `key`."""
+        if len(candidates) == 1:
+            return next(iter(candidates))
         points, marks = self._views
         if 8 * len(candidates) < len(self._owners):
             candidates = set(candidates)  # the walk is long, and asks often

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from router.prompt.chain import STRIDE, WIDTH
+from router.routing.job import Job
 from router.routing.placement import Lease, Placer
 from router.routing.replica import Replica
 
@@ -38,23 +39,15 @@ def book_prefill(
     prompt, decoder = decode.prompt, decode.replica
     if not prefillers or prompt.tokens - decode.cached + unarrived_tokens <= above_tokens:
         return None
-    choice, held = placer.choose(prompt, prefillers)
-    prefiller = choice.replica
+    choice = placer.policy(prompt, placer.match(prompt), prefillers)
+    prefiller, held = choice.replica, choice.held
     split_s = (prefiller.prefill + prompt.tokens - held) / prefiller.prefill_rate
     # A decoder's own rate is measured on prompts that it was mostly spared.
     unsplit_s = decoder.prefill / min(decoder.prefill_rate, prefiller.prefill_rate)
     if split_s > _TIMES_AS_LONG * unsplit_s + _MORE_S:
         return None
     decode.receive(prompt.tokens)
-    return placer.book(
-        prompt,
-        choice,
-        held,
-        now,
-        decode.indexed,
-        shows_first_token=True,
-        uses_adapter=decode.uses_adapter,
-    )
+    return placer.book(Job(prompt, indexed=decode.indexed), choice, now)
 
 
 def unarrived_tokens(decode: Lease, splits: Iterable[tuple[Lease, int]]) -> int:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from router.routing.policies import Score
+
 CLIENT_GONE = 499
 
 
@@ -26,6 +28,9 @@ class Record(msgspec.Struct, gc=False):
     model: str = ""
     replica: str = ""
     reason: str = ""
+    scores: tuple[Score, ...] = ()  # of that replica, and of the next cheapest
+    popular: int = 0  # tokens that counted as cached everywhere
+    passed_over: int = 0  # replicas that had no room, or were saturated
     attempts: int = 0
     failed_attempts: tuple[tuple[str, str, float], ...] = ()  # replica, cause and seconds by then
     transfer: str = ""  # `split` or `pull`, if the attempt that answered got KV from `source`

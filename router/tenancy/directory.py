@@ -7,7 +7,8 @@ from ipaddress import IPv6Address, ip_address
 
 from router.api.aliases import Aliases
 from router.config.tenants import IngressSettings, TenantSettings
-from router.routing.queue import Flow
+from router.prompt.chain import digest
+from router.routing.job import Flow
 from router.tenancy import response_ids, tokens
 from router.tenancy.ledger import Rate
 from router.tenancy.response_ids import Owner
@@ -99,9 +100,9 @@ class Directory:
         return caller
 
     def _holder_of(self, key: str) -> Caller | None:
-        digest = key_digest(key)
-        name = self._roster.tenant_of.get(digest)
-        return self._caller(name, self._roster.user_of.get(digest, "")) if name else None
+        hashed = key_digest(key)
+        name = self._roster.tenant_of.get(hashed)
+        return self._caller(name, self._roster.user_of.get(hashed, "")) if name else None
 
     def _named_in(self, keys: tokens.SigningKeys, *credentials: str) -> Caller | None:
         token = next(filter(tokens.SHAPE.fullmatch, map(str.strip, credentials)), None)
@@ -138,14 +139,8 @@ class Directory:
             frozenset(tenant.allow),
         )
         models = None if tenant.models is None else frozenset(tenant.models)
-        priority = _PRIORITIES[tenant.priority]
-        flow = Flow(
-            name,
-            tenant.weight,
-            priority,
-            has_rivals=len(self._roster.tenants) > 1 or self._roster.defaults is not None,
-            is_outranked=any(_PRIORITIES[other] < priority for other in self._roster.priorities),
-        )
+        has_rivals = len(self._roster.tenants) > 1 or self._roster.defaults is not None
+        flow = Flow(digest(name), tenant.weight, _PRIORITIES[tenant.priority], has_rivals)
         rate = Rate(tenant.requests_per_minute or 0, tenant.tokens_per_minute or 0)
         caller = Caller(
             *(name, space, models, flow, tenant.max_in_flight),

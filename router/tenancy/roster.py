@@ -61,11 +61,9 @@ class Roster:
     tenants: dict[str, str] = field(default_factory=dict)  # each one's settings as JSON, less keys
     tenant_of: dict[bytes, str] = field(default_factory=dict)  # by a key's digest
     user_of: dict[bytes, str] = field(default_factory=dict)  # for the keys that name a user
-    priorities: set[str] = field(default_factory=set)  # all that some tenant has
     has_rates: bool = False  # some tenant has a limit for a minute
 
     def note_terms(self, terms: TenantTerms) -> None:
-        self.priorities.add(terms.priority)
         self.has_rates |= bool(terms.requests_per_minute or terms.tokens_per_minute)
 
 

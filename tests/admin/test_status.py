@@ -393,13 +393,13 @@ async def test_an_edit_that_is_not_in_force_is_named_without_its_keys(stack):
     router.config_file.write_text(
         yaml.safe_dump(config | {"pool": "b", "drain": [replicas[0].name]})
     )
-    await router.app.tenants.reload()
+    await router.reload()
     shown = await status(router)
     assert "pool: only a restart can change this" in advice(shown)[0]
     assert (rows(shown)[replicas[0].name]["state"], shown["replicas_up"]) == ("drained", 1)
 
     router.config_file.write_text("tenants: [{name: a, api_keys: [private-key}]")
-    await router.app.tenants.reload()
+    await router.reload()
     said = advice(await status(router))[0]
     assert said.startswith("bad Config The last edit is not in force") and "private" not in said
 

@@ -105,7 +105,7 @@ async def test_a_request_is_found_by_keyboard_and_redraws_disturb_nothing(stack)
 
 async def test_a_large_fleet_shows_its_trouble_first_and_the_rest_on_request(stack):
     asleep = await stack.replica(cache_tokens=1024)
-    router = await stack.router([await stack.replica(ranks=40, cache_tokens=1024), asleep])
+    router = await stack.router([await stack.replica(engines=40, cache_tokens=1024), asleep])
     asleep.ranks[0].asleep = True
     async with browser_page() as page:
         await page.goto(router.admin_url)

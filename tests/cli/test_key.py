@@ -4,8 +4,9 @@ import pytest
 
 from router.api.surface import own_version
 from router.config.base import ConfigError
-from router.tenancy.reloading import Tenants
 from router.tenancy.roster import Source
+from router.tenancy.tenants import Tenants
+from router.tenancy.watcher import ConfigWatcher
 from tests.release.surface import command
 from tests.rig.stack import SECRET
 
@@ -15,7 +16,12 @@ ENV = {"WARMROUTE_SALT_SECRET": SECRET}
 def test_the_printed_line_admits_the_printed_key_and_does_not_hold_it(tmp_path):
     key, line = re.findall(r"^  (.+)$", command("key", 'no: "é"').stdout, re.MULTILINE)
     (file := tmp_path / "c.yaml").write_text(f"tenants:\n  {line}", "utf-8")
-    assert Tenants(Source(file, {}, ENV)).identify({"X-Api-Key": key}, None).tenant == 'no: "é"'
+    assert (
+        Tenants(ConfigWatcher(Source(file, {}, ENV)).snapshot)
+        .identify({"X-Api-Key": key}, None)
+        .tenant
+        == 'no: "é"'
+    )
     assert key not in line and key not in command("key").stdout
     assert command("check-config", file, env=ENV).stderr == ""
     with pytest.raises(ConfigError, match="printable"):

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from router.config.base import ConfigError
 from router.config.loading import _section_in, load_settings
 from router.config.settings import Settings
-from router.startup import check_settings, load_tenants
+from router.startup import check_settings, watch_config
 from tests.rig import ROOT
 from tests.rig.stack import SECRET
 
@@ -21,7 +21,7 @@ def load(tmp_path):
         file.write_bytes(text.encode(encoding))
         settings = load_settings(file, flags or {}, env)
         check_settings(settings, file)
-        load_tenants(settings, file, {}, env)
+        watch_config(settings, file, {}, env)
         return settings
 
     return run

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from router.decision.limits import APART_TIMES
-from router.fleet.probes import CHECKED_ROUTES
+from router.fleet.checks.probes import CHECKED_ROUTES
 from router.lab.workloads.words import text_of
 from tests.rig.sdks import APIS, Sdks
 from tests.rig.stack import CHAT, MODEL, TENANTS, chat, key, until

@@ -9,9 +9,10 @@ from router.api.usage import Usage
 from router.decision import eligibility
 from router.lab.workloads.words import text_of
 from tests.rig.decisions import Decisions
-from tests.rig.stack import CHAT, chat, until
+from tests.rig.stack import chat, until
 
 NOTHING = (0, 0, 0, 0)
+ORDERED = {"max_wait_s": 600}  # or else the engines would do the queueing
 
 
 def big(seed):
@@ -40,23 +41,23 @@ async def test_a_decision_is_made_observed_and_settled_with_no_http_server():
 
 
 async def test_a_waiting_request_is_placed_on_a_replica_that_joined_after_it():
-    rig = Decisions()
+    rig = Decisions(queue=ORDERED)
     rig.set_servers(a=2)
     rank = {"X-data-parallel-rank": "1"}
     await rig.decide(big(1), rank)
     waiting = asyncio.create_task(rig.decide(big(2), rank))
-    await until(lambda: rig.router.dispatcher.queue)
+    await until(lambda: rig.router.scheduler.queue)
     rig.set_servers(a=2, b=2)
     assert (await waiting).lease.replica.name == "b#1"
 
 
 async def test_a_request_whose_rank_leaves_is_refused_alone():
-    rig = Decisions()
+    rig = Decisions(queue=ORDERED)
     rig.set_servers(a=2, b=1)
     rank = {"X-data-parallel-rank": "1"}
     running = await rig.decide(big(1), rank)
     waiting = asyncio.create_task(rig.decide(big(2), rank))
-    await until(lambda: rig.router.dispatcher.queue)
+    await until(lambda: rig.router.scheduler.queue)
     rig.set_servers(b=1)
     (await rig.decide(chat(3))).settle()
     with pytest.raises(ApiError, match="no_replica"):
@@ -70,15 +71,17 @@ class Fault(Exception):
 
 
 async def test_a_waiting_request_that_cannot_be_placed_fails_alone(monkeypatch):
-    rig = Decisions()
+    rig = Decisions(queue=ORDERED)
     rig.set_servers(a=1)
     running = await rig.decide(big(1))
     poisoned, other = (asyncio.create_task(rig.decide(body)) for body in (chat(2), big(3)))
-    queue, choose = rig.router.dispatcher.queue, rig.router.placer.choose
+    queue, choose = rig.router.scheduler.queue, rig.router.placer.policy
     await until(lambda: len(queue) == 2)
-    poison = queue.oldest().prompt
+    poison = next(iter(queue.jobs)).prompt
     monkeypatch.setattr(
-        rig.router.placer, "choose", lambda p, among: choose(p, among if p is not poison else None)
+        rig.router.placer,
+        "policy",
+        lambda p, match, among: choose(p, match, among if p is not poison else None),
     )
     running.settle()
     async with asyncio.timeout(10):
@@ -90,18 +93,16 @@ async def test_a_waiting_request_that_cannot_be_placed_fails_alone(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(6))
 async def test_no_fault_or_change_of_fleet_leaves_a_job_queued_or_a_lease_open(seed, monkeypatch):
-    rng, rig, faulted = random.Random(seed), Decisions(queue={"max_requests": 12}), set()
+    rng, rig, faulted = random.Random(seed), Decisions(queue=ORDERED | {"max_requests": 12}), set()
     router = rig.router
     asyncio.get_running_loop().set_exception_handler(
         lambda loop, context: faulted.add(type(context["exception"]))
     )
     phases = [
         (rig.decider, "_identify"), (rig.decider.limits, "enter"), (rig.decider.buffers, "reserve"),
-        (rig.decider.offload, "inline"), (eligibility, "job_for"), (router.dispatcher, "submit"),
-        (router.dispatcher, "wait"), (router.dispatcher, "candidates"), (router.placer, "choose"),
-        (router.placer, "book"), (router.placer, "advance"), (router.placer.occupancy, "record"),
-        (router.placer.occupancy, "take_back"), (router.holding.hold, "arrive"),
-        (router.holding.hold, "placed"),
+        (rig.decider.offload, "inline"), (eligibility, "job_for"), (router.scheduler, "submit"),
+        (router.placer, "policy"), (router.placer, "book"), (router.placer.occupancy, "take_back"),
+        (router.placer.occupancy, "record"),
     ]  # fmt: skip
     for owner, name in phases:
         real = getattr(owner, name)
@@ -136,23 +137,11 @@ async def test_no_fault_or_change_of_fleet_leaves_a_job_queued_or_a_lease_open(s
             rng.choice(tasks[-10:]).cancel()
         if rng.random() < 0.4:
             await asyncio.sleep(0)
-    rig.set_servers(a=2)
-    async with asyncio.timeout(30):
-        endings = await asyncio.gather(*tasks, return_exceptions=True)
+    await until(lambda: rig.set_servers(a=2) or all(task.done() for task in tasks))
+    endings = await asyncio.gather(*tasks, return_exceptions=True)
     assert all(isinstance(ending, asyncio.CancelledError | None) for ending in endings)
     assert faulted - {Fault} <= {name for _, name in phases} and len(faulted) >= len(phases) - 1
     assert rig.held() == NOTHING
     monkeypatch.undo()
     rig.set_servers(a=2)
     assert (await rig.decide(big("after"))).server.name == "a"
-
-
-@pytest.mark.parametrize(
-    ("path", "max_tokens", "most_steps"),
-    [(CHAT, 7, 7), (CHAT, None, 0), ("/v1/embeddings", None, 1)],
-)
-async def test_a_job_says_how_many_steps_its_answer_can_take(path, max_tokens, most_steps):
-    rig = Decisions()
-    rig.set_servers(a=1)
-    decision = await rig.decide(chat(1, input="text", max_tokens=max_tokens), path=path)
-    assert decision.job.most_steps == most_steps

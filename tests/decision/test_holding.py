@@ -1,62 +1,51 @@
-"""The hold in running routers. They are told that prefill is very slow, so no test races a clock."""
+"""The hold in running routers."""
 
 import asyncio
+import time
 
 import openai
 import pytest
-from aiohttp import web
 
-from router.decision import holding
+from router.decision import waiting
 from router.lab.engine.replica import MODEL
 from router.lab.workloads.words import text_of
-from tests.rig.stack import CHAT, TENANTS, key, until
+from tests.rig.stack import CHAT, until
+
+pytestmark = pytest.mark.usefixtures("long_pauses")
 
 AGENTS = 8  # of 1,000 tokens each, for a cache of 4,096
 
 
-def request_for(path, agent, turn):
-    texts = [text_of(agent, 1000), *["one", "two"] * turn]
+def request_for(path, agent, turn, words=1000):
+    texts = [text_of(agent, words), *["one", "two"] * turn]
     messages = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
     fields = {
-        "/v1/completions": {"prompt": " ".join([texts[0], text_of(0, 40), *texts[1:]])},
+        "/v1/completions": {"prompt": " ".join([texts[0], text_of(0, words // 25), *texts[1:]])},
         "/v1/responses": {"input": messages},
     }.get(path, {"messages": messages})
     return {"model": MODEL, "max_tokens": 1, "max_output_tokens": 1, **fields}
 
 
 async def routers_for(stack, count=1, **config):
-    async def no_metrics(request):
-        return web.Response(status=404)
-
     replica = await stack.replica(cache_tokens=4096)
-    replica.metrics_fault = no_metrics
-    listed = [{"url": replica.url, "cache_tokens": 4096}]
-    routers = [await stack.router(listed, **config) for _ in range(count)]
-    for router in routers:
-        router.app.placer.replicas[replica.name].prefill_rate = 2
-    return routers
+    return [await stack.router([replica], **config) for _ in range(count)]
 
 
 async def crowd(routers, path=CHAT, headers=None):
     """Agents take turns at the routers until one is held. Gives that one's number, turn and task."""
 
     def held():
-        return sum(router.app.holding.held() for router in routers if router.app.holding)
-
-    def agree():
-        books = (router.app.holding.hold.bookings.conversations.by_id for router in routers)
-        return len({frozenset((c.id, c.turns, c.state) for c in b.values()) for b in books}) == 1
+        return sum(router.waiting("no_room") for router in routers)
 
     for turn in range(6):
         for agent in range(AGENTS):
             router = routers[(turn + agent) % len(routers)]
             sent = asyncio.create_task(router.post(request_for(path, agent, turn), path, headers))
             await until(lambda sent=sent: sent.done() or held())
-            if len(routers) > 1:
-                await until(agree)
             if held():
                 return agent, turn, sent
             assert sent.result().status == 200
+        await asyncio.sleep(0.1)  # for a scrape
     return None
 
 
@@ -67,7 +56,7 @@ async def test_agents_are_recognised_and_a_held_turn_is_served_before_the_router
     assert await router.metric("conversations_held") == 1
     assert await router.metric("conversations_running") >= 3
     assert await router.metric("cache_pressure") > 1
-    assert (await router.post(request_for(path, "one-off", 0), path)).status == 200
+    assert (await router.post(request_for(path, "short", 0, 20), path)).status == 200
     await router.app.drain()
     assert (await sent).status == 200 and await router.metric("hold_seconds_count") == 1
 
@@ -76,10 +65,7 @@ async def test_a_hold_ends_within_the_timeout_that_an_sdk_states(stack):
     (router,) = await routers_for(stack)
     agent, turn, sent = await crowd([router])
     sent.cancel()
-    await until(lambda: not router.app.holding.held())
-    conversations = router.app.holding.hold.bookings.conversations.by_id.values()
-    for conversation in conversations:
-        conversation.gave_up_after_s = None
+    await until(lambda: not router.waiting("no_room"))
     async with openai.AsyncOpenAI(
         base_url=f"{router.url}/v1", api_key="-", timeout=3, max_retries=0
     ) as sdk:
@@ -99,35 +85,27 @@ async def test_routers_follow_each_others_turns_and_forget_those_of_one_that_lef
     routers = await routers_for(stack, 2, redis=redis.url)
     await until(lambda: all(len(router.app.sharing.peers) for router in routers))
     *_, sent = await crowd(routers)
-    holder, other = sorted(routers, key=lambda router: -router.app.holding.held())
-    assert len(other.app.holding.hold.bookings.conversations) == AGENTS
-    assert len(other.app.holding.hold.held) == 1 and other.app.holding.held() == 0
+    _, other = sorted(routers, key=lambda router: -router.waiting("no_room"))
+
+    async def agree():
+        return len({await router.metric("cache_pressure") for router in routers}) == 1
+
+    await until(agree)
+    with_the_held_turn = await other.metric("cache_pressure")
     other.app.sharing.peers.expire(float("inf"))
-    assert not other.app.holding.hold.held and holder.app.holding.held() == 1
+    other.app.scheduler.observe(*other.app.fleet.server_of, None, 0, time.monotonic())
+    assert 1 < other.app.scheduler.highest_pressure < with_the_held_turn
     sent.cancel()
-
-
-@pytest.mark.parametrize(
-    ("headers", "fields"), [({"X-Session-ID": "s"}, {}), ({}, {"prompt_cache_key": "s"})]
-)
-async def test_a_session_id_links_requests_within_a_tenant(stack, headers, fields):
-    router = await stack.router([await stack.replica(cache_tokens=4096)], tenants=TENANTS)
-    for number, tenant in enumerate(("acme", "acme", "bolt")):
-        await router.post(request_for(CHAT, number, 0) | fields, headers=key(tenant) | headers)
-        await router.settled()
-    followed = router.app.holding.hold.bookings.conversations.by_id.values()
-    assert [conversation.turns for conversation in followed] == [1, 2, 1]
 
 
 @pytest.mark.parametrize("text", ["NOT_GIVEN", "", "nan", "inf", "-1", "0"])
 def test_a_timeout_that_is_no_limit_is_no_evidence(text):
-    assert holding.client_timeout_s({"x-stainless-read-timeout": text}) is None
+    assert waiting.client_timeout_s({"x-stainless-read-timeout": text}) is None
 
 
 @pytest.mark.virtual_time
 async def test_a_stream_that_is_held_for_a_minute_is_kept_open_with_comments(stack):
-    (router,) = await routers_for(stack, health={"interval_s": 30})
-    router.app.placer.replicas[next(iter(router.app.placer.replicas))].prefill_rate = 0.5
+    (router,) = await routers_for(stack)
     agent, turn, sent = await crowd([router])
     assert (await sent).reason == "overdue"
     body = request_for(CHAT, agent, turn + 1) | {"stream": True}

@@ -20,7 +20,7 @@ from router.lab.workloads.words import text_of
 from router.prompt.encoder import Encoders
 from router.prompt.fingerprint import Fingerprinter, Model
 from router.prompt.inputs import unlimited
-from router.routing.queue import Flow
+from router.routing.job import Flow
 from router.tenancy.directory import Caller
 from router.tenancy.sealing import CacheSpace
 from tests.rig.stack import CHAT, TENANTS, chat, key, until
@@ -38,7 +38,7 @@ async def pool(monkeypatch):
 def read(pool, body, spec=None, tenant="", priority=0):
     buffer = BodyBuffer(BodyBuffers(LimitSettings()), tenant)
     buffer.add(json.dumps({**body, "model": "m"}).encode())
-    caller = Caller(tenant, flow=Flow(tenant, priority=priority))
+    caller = Caller(tenant, flow=Flow(hash(tenant), priority=priority))
     context = ROUTES[CHAT], caller, {"m": Model("m", "m", spec)}
     return asyncio.create_task(pool.in_helper(buffer, context))
 

@@ -20,7 +20,7 @@ async def test_they_wait_for_the_first_replica_and_its_canary_while_the_router_s
     sdks = Sdks(stack, router.url)
     assert [model.id async for model in sdks.openai.models.list()] == [MODEL]
     calls = asyncio.gather(sdks.call("chat"), sdks.call("messages"))
-    await until(lambda: len(router.app.standby) == 2)
+    await until(lambda: router.waiting("no_replica") == 2)
     assert await router.metric("standby_requests", model=MODEL) == 2
     await stack.replica(port)
     while not calls.done():
@@ -39,7 +39,7 @@ async def test_a_model_that_left_long_ago_is_waited_for_and_a_misspelt_one_is_no
     router = await stack.router([other], queue={"wait_for_replica_s": 20}, health={"interval_s": 5})
     fleet = router.app.fleet
     fleet.set_endpoints("pods", [Endpoint(own.name, own.url)])
-    await until(lambda: MODEL in router.app.standby.models)
+    await until(lambda: MODEL in fleet.known_models)
     fleet.set_endpoints("pods", [])
     await asyncio.sleep(2)
     began = time.monotonic()
@@ -65,7 +65,7 @@ async def test_a_request_that_finds_the_last_replica_just_gone_waits_too(stack):
     await replica.stop()
     assert router.state(replica) == "up"
     call = asyncio.create_task(router.post(chat(1)))
-    await until(lambda: len(router.app.standby))
+    await until(lambda: router.waiting("no_replica"))
     await stack.replica(replica.port)
     assert (await call).status == 200
     await router.settled()
@@ -75,11 +75,11 @@ async def test_a_request_that_finds_the_last_replica_just_gone_waits_too(stack):
 async def test_the_wait_is_bounded_and_ends_with_a_hang_up_or_a_shutdown(stack):
     router = await stack.router([], queue={"wait_for_replica_s": 100, "max_requests": 2})
     gone, staying = (asyncio.create_task(router.post(chat(1, model=name))) for name in "ab")
-    await until(lambda: len(router.app.standby) == 2)
+    await until(lambda: router.waiting("no_replica") == 2)
     assert await router.metric("standby_requests", model="unlisted") == 2
     assert (await router.post(chat(1))).json["error"]["code"] == "queue_full"
     gone.cancel()
-    await until(lambda: len(router.app.standby) == 1)
+    await until(lambda: router.waiting("no_replica") == 1)
     await router.app.drain()
     assert (await staying).json["error"]["code"] == "shutting_down"
     assert router.app.decider.buffers.bytes == 0

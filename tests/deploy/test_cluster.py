@@ -408,7 +408,7 @@ async def test_roles_come_from_prefill_services_in_any_namespace_and_from_pods_l
 async def test_the_picker_follows_its_pool_and_refuses_tenants_while_it_fails_open(
     cluster, stack, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("router.fleet.kubernetes_api._PAGE", 1)
+    monkeypatch.setattr("router.fleet.discovery.kubernetes_api._PAGE", 1)
     options = "picker.enabled=true,picker.podLabels.app=vllm"
     pool = Pool(cluster, tmp_path, "picked", "--set", options)
     for port, address in ((8000, A), (8001, A), (8000, B)):

@@ -64,7 +64,7 @@ def test_a_replicas_own_sizes_beat_its_models_and_zero_ignores_the_tier():
 
 def test_hits_are_told_apart_by_source_on_old_versions_too():
     engine = parse_metrics(TIERED).engines[0]
-    assert engine.has_peer_tier and engine.report().loaded_tokens == 212_432
+    assert engine.has_peer_tier and engine.report(has_adapters=False).loaded_tokens == 212_432
     found = engine.cached_by_source()
     assert found == {"gpu": 333_344, "cpu": 212_432, "disk": 0, "peer": 0, "other": 0}
     old = parse_metrics(re.sub(".*by_source.*", "", TIERED)).engines[0]

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from router.fleet import salt_check
-from router.fleet.salt_versions import SCORING_ROUTES
+from router.fleet.checks import salt_check
+from router.fleet.checks.salt_versions import SCORING_ROUTES
 from tests.rig.leaky import Engine
 from tests.rig.stack import CHAT, TENANTS, chat, key, until
 

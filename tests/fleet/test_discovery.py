@@ -5,10 +5,10 @@ import socket
 import pytest
 
 from router.config.settings import ModelSettings
-from router.fleet import dns
-from router.fleet.tokenizer_files import TokenizerMissing, find_tokenizer
+from router.fleet.discovery import dns
+from router.fleet.tokenizers.files import TokenizerMissing, find_tokenizer
 from router.routing.constraint import Constraint
-from tests.rig.stack import CHAT, chat, until
+from tests.rig.stack import chat, until
 from tests.rig.vllm import MODEL
 
 
@@ -33,11 +33,8 @@ async def test_dns_follows_changes_and_keeps_the_fleet_through_an_outage(stack, 
     monkeypatch.setattr(loop, "getaddrinfo", answer)
     monkeypatch.setattr(dns, "INTERVAL_S", 0.02)
     router = await stack.router([], dns=[f"pool.invalid:{first.port}"])
-    async with stack.http.post(router.url + CHAT, json=chat(1, stream=True, max_tokens=3000)):
-        addresses.append("127.0.0.2")
-        await until(lambda: len(router.app.fleet.candidates(Constraint("simulated"))) == 2)
-        # It has joined a busy fleet, so it starts with a tenth of its share.
-        assert [r["share"] for r in (await router.admin("/fleet")).json["replicas"]] == [1, 0.1]
+    addresses.append("127.0.0.2")
+    await until(lambda: len(router.app.fleet.candidates(Constraint("simulated"))) == 2)
     addresses.clear()
     await asyncio.sleep(0.1)
     assert len(router.app.fleet.servers) == 2

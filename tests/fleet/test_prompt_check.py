@@ -6,8 +6,7 @@ import pytest
 from aiohttp import web
 
 from router.config.settings import ModelSettings
-from router.fleet import tokenizer_loader
-from router.fleet.tokenizer_files import find_tokenizer
+from router.fleet.tokenizers.files import find_tokenizer
 from router.lab.engine.replica import MODEL, SimReplica
 from router.prompt.body import Body
 from router.prompt.encoder import Encoder
@@ -141,7 +140,7 @@ async def test_other_ids_for_the_same_text_are_harmless_but_another_vocabulary_i
 
 
 async def test_a_busy_replica_delays_the_check_and_not_the_start(stack, replica_with, monkeypatch):
-    monkeypatch.setattr(tokenizer_loader, "_FIRST_RETRY_S", 0.05)
+    monkeypatch.setattr("router.fleet.tokenizers.loader._FIRST_RETRY_S", 0.05)
     replica = await replica_with()
     replica.status = 503
     router = await stack.router([replica])

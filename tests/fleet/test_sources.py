@@ -15,7 +15,7 @@ def test_a_pull_names_the_port_of_the_holders_engine():
     fleet.set_endpoints("replicas", [Endpoint("a", "http://10.0.0.7:8000")])
     server = fleet.servers["a"]
     page = "".join(f'vllm:num_requests_running{{engine="{n}"}} 0\n' for n in (4, 5))
-    server.note_metrics(parse_metrics(page), {}, 0)
+    server.note_metrics(parse_metrics(page), 0)
     source = fleet.sources.pull_params(server, server.replicas[1])["remote_kv_source"]
     assert (source["remote_host"], source["remote_port"]) == ("10.0.0.7", 5715)
 

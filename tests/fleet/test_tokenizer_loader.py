@@ -6,7 +6,6 @@ import pytest
 from aiohttp import web
 from huggingface_hub import constants, file_download
 
-from router.fleet import tokenizer_loader
 from tests.rig.stack import chat, until
 
 COMMIT = "0" * 40
@@ -37,7 +36,7 @@ async def hub(stack, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     # The client's own retries would take half a minute.
     monkeypatch.setattr(file_download, "_DEFAULT_RETRY_ON_STATUS_CODES", ())
-    monkeypatch.setattr(tokenizer_loader, "_FIRST_RETRY_S", 0.05)
+    monkeypatch.setattr("router.fleet.tokenizers.loader._FIRST_RETRY_S", 0.05)
     return statuses
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from router.hints.format import RECORDED, VERSION, Batch, Hint, Keys, Saved, encode
+from router.hints.format import BEGAN, VERSION, Batch, Hint, Keys, Saved, encode
 from router.prompt.chain import STRIDE, WIDTH
 from tests.rig.stack import chat, until
 
@@ -52,9 +52,7 @@ async def test_a_hint_about_an_earlier_life_of_the_replica_is_ignored(stack, red
     replica = await stack.replica()
     router = await stack.router([replica], redis=redis.url)
     life = router.app.placer.replicas[replica.name].incarnation
-    stale, current = (
-        Hint(RECORDED, replica.name, *h) for h in (("1.00", chain(2)), (life, chain(1)))
-    )
+    stale, current = (Hint(BEGAN, replica.name, *h) for h in (("1.00", chain(2)), (life, chain(1))))
     await hear(router, redis, 1, stale, current)
     assert await held(router) == STRIDE
 
@@ -65,7 +63,7 @@ async def test_a_gap_in_a_peers_batches_is_filled_from_the_snapshot(stack, redis
 
     replica = await stack.replica()
     router = await stack.router([replica], redis=redis.url)
-    hint = Hint(RECORDED, replica.name, "", chain(1))
+    hint = Hint(BEGAN, replica.name, "", chain(1))
     await hear(router, redis, 1, hint)
     # The peer has the turn to save, so this router leaves its snapshot alone.
     redis.client.set(KEYS.turn(replica.name), "")

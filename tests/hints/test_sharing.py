@@ -10,7 +10,7 @@ from router.hints import outbox, peers, sharing
 from router.hints.format import VERSION, Batch, Keys, encode
 from router.lab.processes import free_ports
 from router.prompt.chain import Prompt
-from router.routing.queue import Job
+from router.routing.job import Job
 from tests.rig.programs import program
 from tests.rig.redis import RedisServer
 from tests.rig.stack import CHAT, chat, until
@@ -202,7 +202,7 @@ async def test_malformed_and_newer_entries_are_skipped(stack, redis):
 async def test_endless_distinct_prompts_level_off_here_and_in_redis(stack, redis, monkeypatch):
     monkeypatch.setattr(sharing, "BATCH_GAP_S", 0)
     router = await stack.router(await stack.replicas(2), redis=redis.url, policy="round-robin")
-    replicas, dispatcher = list(router.app.fleet.server_of), router.app.dispatcher
+    replicas, dispatcher = list(router.app.fleet.server_of), router.app.scheduler
     sizes = []
     for batch in range(400):
         for _ in range(500):

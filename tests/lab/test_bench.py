@@ -214,7 +214,7 @@ async def test_an_admin_url_that_is_none_is_refused(stack):
 
 
 async def test_balance_counts_each_data_parallel_rank(stack):
-    replica = await stack.replica(ranks=2)
+    replica = await stack.replica(engines=2)
     counters = Counters(stack.http, [replica.url])
     async with counters.counting():
         await stack.http.post(replica.url + CHAT, json=chat(1))

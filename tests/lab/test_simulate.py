@@ -21,7 +21,8 @@ from router.lab.simulation.capacity import (
     times_at,
 )
 from router.lab.simulation.fit import fit_engine
-from router.lab.simulation.world import POLICIES, Outcome, Setup, World
+from router.lab.simulation.setup import POLICIES, Setup
+from router.lab.simulation.world import Outcome, World
 from router.lab.traces.reading import read_trace
 from router.lab.workloads.agent_tasks import recorded_task
 from router.lab.workloads.generators import WORKLOADS, Part, Planned, Size, plan

@@ -8,7 +8,8 @@ import pytest
 from router.config.base import ConfigError
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation.arrivals import arrivals_of
-from router.lab.simulation.world import Setup, World
+from router.lab.simulation.setup import Setup
+from router.lab.simulation.world import World
 from router.lab.traces.reshaping import lengthened
 from router.lab.workloads.generators import Part, Planned
 from router.lab.workloads.words import text_of
@@ -67,7 +68,7 @@ def test_a_trace_is_repeated_only_for_a_search(burst):
 
 
 def test_a_burst_that_meets_the_slo_says_that_the_fleet_could_not_keep_it_up(burst):
-    answer = simulate(*burst, "--rate", 100, "--replicas", 8)
+    answer = simulate(*burst, "--rate", 100, "--replicas", 8, "--slo-token-ms", 1000)
     assert answer["slo_met"] == 1 and has_note(answer, "Prefill alone needs 18 replicas")
 
 

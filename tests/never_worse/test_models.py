@@ -122,7 +122,7 @@ async def test_unknown_names_neither_flood_the_fleet_nor_grow_our_state(stack):
 async def test_an_adapter_that_one_replica_has_dropped_is_served_by_another(stack):
     dropped, _ = replicas = await stack.replicas(2, adapters=["lora"])
     router = await stack.router(replicas, policy="round-robin")
-    dropped._adapters.clear()
+    dropped.adapters.clear()
     assert {(await router.post(chat(n, model="lora"))).status for n in range(4)} == {200}
 
 
@@ -168,7 +168,7 @@ async def test_under_hybrid_balancing_ranks_count_from_the_servers_first_engine(
     def renumber(page):
         return page.replace('engine="0"', 'engine="2"').replace('engine="1"', 'engine="3"')
 
-    server = await with_metrics(stack, renumber, ranks=2)
+    server = await with_metrics(stack, renumber, engines=2)
     router = await stack.router([server], policy="round-robin")
     replies = [await router.post(chat(n)) for n in range(2)]
     assert [(reply.status, reply.replica[-2:]) for reply in replies] == [(200, "#2"), (200, "#3")]
@@ -177,7 +177,9 @@ async def test_under_hybrid_balancing_ranks_count_from_the_servers_first_engine(
 
 @pytest.mark.parametrize(("version", "tokens"), [("0.14.1", 32_768), ("0.21.0", 65_536)])
 async def test_blocks_that_older_versions_sum_over_ranks_are_divided(stack, version, tokens):
-    server = await with_metrics(stack, lambda p: p.replace("kv_cache_size", "x"), version, ranks=2)
+    server = await with_metrics(
+        stack, lambda p: p.replace("kv_cache_size", "x"), version, engines=2
+    )
     router = await stack.router([server])
     assert [replica.cache_tokens for replica in router.app.fleet.server_of] == [tokens] * 2
 

@@ -39,7 +39,7 @@ def start(stack, requests):
 @pytest.mark.parametrize(("waiting", "words"), [(1, 20), (12, 3000)])
 async def test_deferred_requests_hold_nobody_else_back(stack, gives_reasons, waiting, words):
     replica = await stack.replica(adapters=["a", "b"], step_s=0.05, gives_reasons=gives_reasons)
-    router = await stack.router([replica], **DEFAULTS)
+    router = await stack.router([replica], **DEFAULTS, queue={"max_wait_s": 600})
     start(stack, [router.post(chat("air", model="a", max_tokens=4000, stream=True))])
     await asyncio.sleep(0.5)
     start(
@@ -63,7 +63,7 @@ async def test_streams_that_wait_outside_the_engine_hold_others_back_only_briefl
         await asyncio.Future()
 
     replica = await stack.replica()
-    router = await stack.router([replica], **DEFAULTS)
+    router = await stack.router([replica], **DEFAULTS, queue={"max_wait_s": 600})
     replica.fault = download
     start(stack, (router.post(chat(text_of(n, words), stream=True)) for n in range(count)))
     await asyncio.sleep(0.1)
@@ -74,9 +74,10 @@ async def test_streams_that_wait_outside_the_engine_hold_others_back_only_briefl
 @virtual_time
 async def test_a_batch_that_takes_minutes_loses_no_request(stack):
     replicas = await stack.replicas(2, max_num_seqs=16, step_s=2.5)
-    router = await stack.router(replicas, **DEFAULTS)
+    router = await stack.router(replicas, tenants=CLASSES, **DEFAULTS)
     bodies = [lasting(20, n, words=400, step_s=2.5, stream=True) for n in range(300)]
-    statuses, seconds = zip(*await asyncio.gather(*(timed(router, b) for b in bodies)), strict=True)
+    results = await asyncio.gather(*(timed(router, body, "batch") for body in bodies))
+    statuses, seconds = zip(*results, strict=True)
     assert set(statuses) == {200} and max(seconds) < 1.05 * 10 * 20
     assert await router.metric("queue_wait_seconds_bucket", le="60.0") < await router.metric(
         "queue_wait_seconds_count"
@@ -149,41 +150,14 @@ async def test_a_higher_class_goes_next_whether_or_not_the_batch_streams(stack, 
 
 
 @virtual_time
-@pytest.mark.parametrize("tenants", [None, CLASSES], ids=["no tenants", "tenants"])
-async def test_a_batch_of_long_prompts_does_not_take_all_the_room_as_it_comes(stack, tenants):
+async def test_a_batch_of_long_prompts_does_not_take_all_the_room_as_it_comes(stack):
     replica = await stack.replica(adapters=["a"], prefill_tokens_per_s=20_000, step_s=0.01)
-    router = await stack.router([replica], **DEFAULTS, **({"tenants": tenants} if tenants else {}))
+    router = await stack.router([replica], **DEFAULTS, tenants=CLASSES)
     batch = (chat(text_of(n, 5000), model="a", stream=True) for n in range(40))
     start(stack, (timed(router, body, "batch") for body in batch))
     await asyncio.sleep(0.5)
     status, seconds = await timed(router, chat("air"), "live")
-    assert status == 200 and seconds < (1.2 if tenants else 3.5)  # the batch takes 10 s
-
-
-@virtual_time
-@pytest.mark.parametrize(
-    ("config", "recovers", "is_queued"),
-    [
-        ({}, False, False),
-        ({}, True, True),
-        ({"tenants": CLASSES}, False, True),
-        ({"queue": {"max_wait_s": 60}}, False, True),
-    ],
-    ids=["defaults", "timely again", "tenants", "a bound on waiting"],
-)
-async def test_late_metrics_could_hide_other_senders_so_nothing_waits_without_a_reason(
-    stack, config, recovers, is_queued
-):
-    replica = await stack.replica(prefill_tokens_per_s=5000, probe_s={"/metrics": 4})
-    router = await stack.router([replica], **DEFAULTS, **config)
-    await asyncio.sleep(10)
-    if recovers:
-        replica.probe_s = {}
-        await asyncio.sleep(10)
-    batch = (chat(text_of(n, 2000), stream=True) for n in range(40))
-    start(stack, (timed(router, body, "batch") for body in batch))
-    await asyncio.sleep(1)
-    assert bool(router.app.dispatcher.queue) is is_queued
+    assert status == 200 and seconds < 1.2  # the batch takes 10 s
 
 
 @virtual_time
@@ -200,7 +174,7 @@ async def test_a_higher_class_at_another_router_is_served_first(stack, redis):
     replica = await stack.replica(max_num_seqs=4, step_s=0.05)
     a, b = [await stack.router([replica], tenants=CLASSES, redis=redis.url) for _ in range(2)]
     start(stack, (timed(a, lasting(0.3, n, step_s=0.05), "batch") for n in range(200)))
-    await until(lambda: all(next(iter(r.app.fleet.server_of)).slots.is_known for r in (a, b)))
+    await until(lambda: all(next(iter(r.app.fleet.server_of)).has_queue for r in (a, b)))
     replica.seen.clear()
     live = [timed(b, lasting(0.3, n, step_s=0.05, user="live"), "live") for n in range(32)]
     assert {status for status, _ in await asyncio.gather(*live)} == {200}
@@ -212,16 +186,15 @@ async def test_a_higher_class_at_another_router_is_served_first(stack, redis):
 
 @virtual_time
 @pytest.mark.parametrize("fault", ["fails a health check", "restarts"])
-@pytest.mark.parametrize("tenants", [None, CLASSES], ids=["no tenants", "tenants"])
-async def test_waiting_requests_outlast_a_brief_loss_of_their_last_replica(stack, fault, tenants):
+async def test_waiting_requests_outlast_a_brief_loss_of_their_last_replica(stack, fault):
     options = {"step_s": 0.25, "prefill_tokens_per_s": 5000}
     replica = await stack.replica(**options)
-    router = await stack.router([replica], **DEFAULTS, **({"tenants": tenants} if tenants else {}))
+    router = await stack.router([replica], **DEFAULTS, tenants=CLASSES)
     calls = start(
         stack, (timed(router, chat(text_of(n, 3000), stream=True), "live") for n in range(40))
     )
     await asyncio.sleep(0.5)
-    waiting = len(router.app.dispatcher.queue)
+    waiting = len(router.app.scheduler.queue)
     if fault == "restarts":
         await replica.stop()
         await asyncio.sleep(20)
@@ -239,27 +212,16 @@ async def test_waiting_requests_outlast_a_brief_loss_of_their_last_replica(stack
 @virtual_time
 async def test_waiting_requests_are_refused_a_minute_after_their_last_replica_died(stack):
     replica = await stack.replica(step_s=0.25, prefill_tokens_per_s=5000)
-    router = await stack.router([replica], **DEFAULTS)
-    calls = start(stack, (timed(router, chat(text_of(n, 3000), stream=True)) for n in range(20)))
+    router = await stack.router([replica], **DEFAULTS, tenants=CLASSES)
+    bodies = (chat(text_of(n, 3000), stream=True) for n in range(20))
+    began, calls = (
+        time.monotonic(),
+        start(stack, (router.post(b, headers=key("live")) for b in bodies)),
+    )
     await asyncio.sleep(0.5)
     await replica.stop()
-    assert max(await asyncio.gather(*calls)) == (503, pytest.approx(61, abs=1.5))
-
-
-@virtual_time
-async def test_past_prefill_does_not_outweigh_present_load(stack):
-    replicas = await stack.replicas(2, step_s=0.25, prefill_tokens_per_s=20_000)
-    router = await stack.router(replicas, **DEFAULTS)
-    await asyncio.sleep(2)
-    for n in range(5):
-        await stack.http.post(replicas[0].url + CHAT, json=chat(text_of(n, 8000)))
-    await asyncio.sleep(3)
-    assert any(replica.churn for replica in router.app.fleet.server_of)
-    start(stack, (router.post(lasting(30, n)) for n in range(24)))
-    await asyncio.sleep(1)
-    assert [replica.ranks[0].engine.running for replica in replicas] == pytest.approx(
-        [12, 12], abs=1
-    )
+    assert sum(b"no_replica" in reply.body for reply in await asyncio.gather(*calls)) > 15
+    assert time.monotonic() - began == pytest.approx(61, abs=1.5)
 
 
 @virtual_time
@@ -273,50 +235,12 @@ async def test_one_long_prompt_does_not_send_a_burst_of_short_ones_to_the_other_
 
 
 @virtual_time
-async def test_a_first_burst_is_not_split_evenly_between_a_small_engine_and_a_large_one(stack):
-    replicas = [await stack.replica(step_s=0.04, max_num_seqs=slots) for slots in (4, 128)]
-    router = await stack.router(replicas, **DEFAULTS)
-    await asyncio.gather(*(timed(router, lasting(1, n, step_s=0.04)) for n in range(300)))
-    assert len(replicas[0].seen) <= 40
-
-
-@virtual_time
 async def test_a_first_burst_soon_fills_large_engines(stack):
     replicas = await stack.replicas(2, step_s=0.02, prefill_tokens_per_s=100_000)
     router = await stack.router(replicas, **DEFAULTS)
     start(stack, (timed(router, lasting(60, n, step_s=0.02)) for n in range(500)))
     await asyncio.sleep(0.45)
     assert sum(replica.ranks[0].engine.running for replica in replicas) == 500
-
-
-@virtual_time
-@pytest.mark.parametrize(
-    ("words", "max_tokens", "sent"),
-    [(20, 2, 155), (20, 99, 32), (300, 2, 32)],
-    ids=["brief", "long answers", "long prompts"],
-)
-async def test_most_of_a_first_burst_of_brief_requests_waits_for_no_report(
-    stack, words, max_tokens, sent
-):
-    replica = await stack.replica(step_s=0.25)
-    router = await stack.router([replica], **DEFAULTS)
-    await asyncio.sleep(2)
-    start(stack, (router.post(chat(text_of(n, words), max_tokens=max_tokens)) for n in range(200)))
-    await asyncio.sleep(0.03)
-    assert len(replica.seen) == pytest.approx(sent, abs=10)
-
-
-@virtual_time
-async def test_only_requests_for_adapters_are_counted_as_such_and_only_while_they_last(stack):
-    replica = await stack.replica(adapters=["a"], loadable=["b"], step_s=0.25)
-    router = await stack.router([replica], **DEFAULTS)
-    (ours,) = router.app.placer.replicas.values()
-    bodies = [lasting(2, 0), lasting(2, 1, model="a"), lasting(2, 2, model="b")]
-    requests = start(stack, map(router.post, bodies))
-    await asyncio.sleep(1)
-    assert (ours.requests, ours.adapter_requests) == (3, 2)
-    await asyncio.gather(*requests)
-    assert ours.adapter_requests == 0
 
 
 @virtual_time

@@ -225,7 +225,7 @@ async def test_a_prompt_is_remembered_on_the_fallback_that_served_it(gateway):
 
 
 async def test_each_data_parallel_rank_is_named_in_a_header(gateway):
-    (replica,) = await gateway.replicas(1, ranks=2)
+    (replica,) = await gateway.replicas(1, engines=2)
     router = await gateway.router([replica])
     await until(lambda: len(router.app.placer.replicas) == 2)
     for n in range(12):
@@ -252,7 +252,9 @@ async def test_a_stream_is_not_buffered_and_a_hang_up_frees_its_replica(gateway)
 
 async def test_the_queue_orders_sheds_and_forgets_clients_that_leave(gateway):
     (replica,) = await gateway.replicas(1)
-    router = await gateway.router([replica], queue={"backlog_s": 0, "max_requests": 2})
+    router = await gateway.router(
+        [replica], queue={"backlog_s": 0, "max_requests": 2, "max_wait_s": 60}
+    )
     go = asyncio.Event()
 
     async def when_told(request):
@@ -263,7 +265,7 @@ async def test_the_queue_orders_sheds_and_forgets_clients_that_leave(gateway):
     def send(seed):
         return asyncio.create_task(router.post(chat(*range(seed, seed + 15), stream=True)))
 
-    replica.fault, queue = when_told, router.app.dispatcher.queue
+    replica.fault, queue = when_told, router.app.scheduler.queue
     running = send(0)
     await until(lambda: replica.seen)
     waiting, leaving = send(100), send(200)
@@ -278,16 +280,10 @@ async def test_the_queue_orders_sheds_and_forgets_clients_that_leave(gateway):
     await router.settled()
 
 
-async def test_an_agents_turn_is_held_while_the_caches_are_full(gateway):
-    async def no_metrics(request):
-        return web.Response(status=404)
-
-    (replica,) = await gateway.replicas(1, cache_tokens=4096)
-    replica.metrics_fault = no_metrics
-    router = await gateway.router([{"url": replica.url, "cache_tokens": 4096}])
-    router.app.placer.replicas[replica.name].prefill_rate = 2
+async def test_an_agents_turn_is_held_while_the_caches_are_full(gateway, long_pauses):
+    router = await gateway.router(await gateway.replicas(1, cache_tokens=4096))
     *_, held = await crowd([router])
-    router.app.holding.drain()
+    router.app.scheduler.stop_holding(asyncio.get_running_loop().time())
     assert (await held).status == 200
     await router.settled()
 

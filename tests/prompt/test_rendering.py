@@ -7,7 +7,7 @@ import pytest
 
 from router.api.routes import ROUTES
 from router.config.settings import ModelSettings
-from router.fleet.tokenizer_files import find_tokenizer
+from router.fleet.tokenizers.files import find_tokenizer
 from router.prompt.body import Body
 from router.prompt.encoder import Encoder, Encoders
 from router.prompt.fingerprint import Fingerprinter, Model

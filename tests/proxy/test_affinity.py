@@ -105,7 +105,7 @@ async def test_predicted_hits_fall_when_the_cache_overflows(stack):
 
 
 async def test_each_data_parallel_rank_is_a_replica(stack):
-    server = await stack.replica(ranks=2)
+    server = await stack.replica(engines=2)
     router = await stack.router([server])
     first = [await router.post(chat(n)) for n in range(30)]
     again = [await router.post(chat(n)) for n in range(30)]

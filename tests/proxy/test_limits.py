@@ -52,9 +52,9 @@ async def test_below_saturation_nothing_is_queued(stack):
 async def test_a_quiet_tenant_passes_a_flood(stack):
     replica, router, send = await saturated(stack, tenants=TENANTS, queue=UNHURRIED)
     calls = [send(n) for n in range(10)]
-    await until(lambda: len(router.app.dispatcher.queue) == 10)
+    await until(lambda: len(router.app.scheduler.queue) == 10)
     calls.append(send("quiet", "bolt"))
-    await until(lambda: len(router.app.dispatcher.queue) == 11)
+    await until(lambda: len(router.app.scheduler.queue) == 11)
     for _ in range(12):
         replica.fault.tokens.release()
     assert {reply.status for reply in await asyncio.gather(*calls)} == {200}
@@ -70,12 +70,12 @@ async def test_a_full_queue_is_429_and_a_long_wait_503(stack):
 
 
 async def test_a_waiting_client_that_hangs_up_leaves_the_queue(stack):
-    replica, router, send = await saturated(stack)
+    replica, router, send = await saturated(stack, queue={"max_wait_s": 60})
     call = send(1)
     await until(lambda: router.metric("queue_requests"))
     assert await router.metric("queued_work_seconds") == pytest.approx(2 * BIG / 20_000, rel=0.02)
     call.cancel()
-    await until(lambda: not router.app.dispatcher.queue)
+    await until(lambda: not router.app.scheduler.queue)
     replica.fault.tokens.release()
     await router.settled()
     assert len(replica.seen) == 1
@@ -83,11 +83,11 @@ async def test_a_waiting_client_that_hangs_up_leaves_the_queue(stack):
 
 async def test_the_replica_is_chosen_at_release(stack):
     replicas = await stack.replicas(2)
-    router = await stack.router(replicas)
+    router = await stack.router(replicas, queue={"max_wait_s": 60})
     for replica in replicas:
         replica.fault = Gate()
     calls = [asyncio.create_task(router.post(chat(text_of(n, BIG), stream=True))) for n in range(3)]
-    await until(lambda: len(router.app.dispatcher.queue) == 1)
+    await until(lambda: len(router.app.scheduler.queue) == 1)
     replicas[1].fault.tokens.release()
     await until(lambda: len(replicas[1].seen) == 2)
     for call in calls:

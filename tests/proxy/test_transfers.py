@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from router.decision.transfers import Transfers
-from router.fleet.transfer_canary import TransferCanary
+from router.fleet.checks.transfer_canary import TransferCanary
 from router.lab.engine.replica import MODEL
 from router.lab.workloads.words import text_of
 from router.proxy.connections import Connections

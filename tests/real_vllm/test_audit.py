@@ -6,7 +6,7 @@ import pytest
 import yaml
 from aiohttp import web
 
-from router.fleet.probes import CHECKED_ROUTES, GENERATION_PROBES
+from router.fleet.checks.probes import CHECKED_ROUTES, GENERATION_PROBES
 from router.lab import processes
 from tests.rig import vllm
 from tests.rig.stack import CHAT, SECRET, TENANTS, chat, key, until

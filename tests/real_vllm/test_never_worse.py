@@ -11,8 +11,6 @@ from huggingface_hub import hf_hub_download
 from router.api.events import KEEP_ALIVE
 from router.fleet.metrics_page import parse_metrics
 from router.lab.workloads.words import text_of
-from router.routing.engine_stats import EngineStats
-from router.routing.replica import Replica
 from tests.rig import vllm
 from tests.rig.stack import CHAT, chat, until
 from tests.rig.vllm import MODEL
@@ -90,36 +88,6 @@ async def test_an_engine_reports_how_long_its_requests_kept_their_slots(stack, s
     gaps_s = after.token_gaps_s - before.token_gaps_s
     prefill_s = after.prefill_seconds - before.prefill_seconds
     assert after.slot_seconds - before.slot_seconds == pytest.approx(prefill_s + gaps_s, rel=0.01)
-
-
-async def test_an_engines_counters_show_how_many_requests_shared_its_steps(stack, servers, route):
-    router = await route(servers[1:2])
-    engine = EngineStats(Replica("gpu"))
-
-    async def observe():
-        async with stack.http.get(f"{servers[1]}/metrics") as reply:
-            engine.observe(parse_metrics(await reply.text()).engines[0].report(), 0)
-
-    await observe()
-    engine.forget_report()
-    await asyncio.gather(*(router.post(fresh(9, max_tokens=200)) for _ in range(12)))
-    await observe()  # when the gauges show none of them
-    assert 9 <= engine.replica.slots.running <= 12
-
-
-async def test_past_prefill_does_not_outweigh_present_load(stack, servers, route):
-    router = await route(servers[:2])
-    replicas = list(router.app.fleet.server_of)
-    for _ in range(5):
-        async with stack.http.post(servers[1] + CHAT, json=fresh(5000)) as reply:
-            await reply.read()
-    await until(lambda: replicas[1].churn > 0 and not replicas[1].requests)
-    bodies = [fresh(20, stream=True, max_tokens=1500) for _ in range(24)]
-    streams = [await stack.http.post(router.url + CHAT, json=body) for body in bodies]
-    counts = [replica.own.requests for replica in replicas]
-    for stream in streams:
-        stream.close()
-    assert counts == pytest.approx([12, 12], abs=2)
 
 
 async def test_streams_move_off_a_paused_engine_that_sends_keep_alives(stack, servers, route):

@@ -10,7 +10,7 @@ import pytest
 from router.api.routes import ROUTES
 from router.api.usage import read_usage
 from router.config.settings import ModelSettings
-from router.fleet.tokenizer_files import find_tokenizer
+from router.fleet.tokenizers.files import find_tokenizer
 from router.lab.workloads.words import text_of
 from router.prompt.body import Body
 from router.prompt.encoder import Encoder

@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from router.fleet.probes import PROBES
+from router.fleet.checks.probes import PROBES
 from router.lab.tools.audit import RouteAudit, Source, by_salt
 from router.lab.workloads.words import text_of
 from tests.rig import vllm

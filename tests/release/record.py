@@ -15,8 +15,8 @@ import uvloop
 import yaml
 
 from router.config.settings import ModelSettings
-from router.fleet.probes import PROBES
-from router.fleet.tokenizer_files import find_tokenizer
+from router.fleet.checks.probes import PROBES
+from router.fleet.tokenizers.files import find_tokenizer
 from router.lab.workloads.words import write_tokenizer
 from router.prompt.encoder import Encoder
 from tests.release import surface

@@ -1,5 +1,6 @@
 """A decider over a fleet that is never contacted, with no HTTP on either side."""
 
+import asyncio
 import json
 import time
 
@@ -10,25 +11,28 @@ from router.decision.request import Request
 from router.fleet.metrics_page import EnginePage, MetricsPage
 from router.fleet.model_list import list_of
 from router.fleet.server import Endpoint
+from router.startup import watch_config
 from router.telemetry.record import Record
 from tests.rig.stack import CHAT, MODEL
 
 
 class Decisions:
-    """The router's own wiring, with nothing started."""
+    """The router's own wiring, with only its line running."""
 
     def __init__(self, **settings):
-        self.router = Router(Settings.model_validate(settings), None, {})
+        settings = Settings.model_validate(settings)
+        self.router = Router(settings, watch_config(settings, None, {}, {}), {})
         self.fleet, self.decider = self.router.fleet, self.router.decider
+        self._ticking = asyncio.create_task(self.router.waiting.run())
         self.replicas = set()  # all that there have ever been
 
     def set_servers(self, **engine_counts):
         self.fleet.set_endpoints("", [Endpoint(name, f"http://{name}") for name in engine_counts])
         for name, count in engine_counts.items():
             server = self.fleet.servers[name]
-            server.note_metrics(MetricsPage(engines={n: EnginePage() for n in range(count)}), {}, 0)
+            server.note_metrics(MetricsPage(engines={n: EnginePage() for n in range(count)}), 0)
             server.note_models(list_of({"id": MODEL}), hidden=False)
-            server.note_up(0, joins_busy_fleet=False)
+            server.note_up()
         self.replicas |= set(self.fleet.server_of)
 
     async def decide(self, body, headers=None, path=CHAT):
@@ -41,5 +45,5 @@ class Decisions:
     def held(self):
         """Everything that a request can hold; all zero when none is under way."""
         load = sum(abs(number) for replica in self.replicas for number in replica.own)
-        queued = len(self.router.dispatcher.queue)
+        queued = len(self.router.scheduler.queue)
         return load, queued, self.decider.limits.in_flight, self.decider.buffers.bytes

@@ -19,7 +19,6 @@ from router.routing.replica import Replica
 from tests.rig.stack import CHAT, MODEL, Stack
 
 ADAPTERS = ("lora-a", "lora-b", "lora-c")
-ALLOWED = 1.05
 
 
 @dataclass
@@ -52,8 +51,7 @@ _SHOWN = (
 )
 
 
-def scenario(seed, order=0):
-    """Another `order` gives the same fleet and requests, shuffled."""
+def scenario(seed):
     rng = random.Random(seed)
 
     def sometimes(chance, *choices):
@@ -101,8 +99,6 @@ def scenario(seed, order=0):
         }
         for n in range(count)
     ]
-    if order:
-        random.Random(order).shuffle(bodies)
     at_once = rng.choice((count, count, count // 2, count // 5))
     return Scenario(
         replicas,
@@ -168,9 +164,9 @@ async def _play(stack, case, through_routers, only=None):
     return completed, seconds
 
 
-async def compare(seed, folder, tokenizer, encoder, order=0):
+async def compare(seed, folder, tokenizer, encoder):
     """The requests that only round robin completed, and our time over its time for the same work."""
-    case = scenario(seed, order)
+    case = scenario(seed)
 
     async def play(through_routers, only=None):
         random.seed(seed)  # the routers' probes have jitter
@@ -182,17 +178,3 @@ async def compare(seed, folder, tokenizer, encoder, order=0):
     if theirs < ours:
         _, our_s = await play(True, only=theirs)
     return theirs - ours, our_s / their_s if theirs else 1
-
-
-async def luck(seed, folder, tokenizer, encoder):
-    """Round robin's time over its own for the same requests in another order. None if it fails
-    some, since the order would then change the work."""
-    seconds = []
-    for order in (0, 1):
-        case = scenario(seed, order)
-        async with Stack(folder, tokenizer, encoder) as stack:
-            completed, took_s = await _play(stack, case, through_routers=False)
-        if len(completed) < len(case.bodies):
-            return None
-        seconds.append(took_s)
-    return seconds[1] / seconds[0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from router.fleet.probes import GENERATION_PROBES
+from router.fleet.checks.probes import GENERATION_PROBES
 
 BLOCK, CHUNK = 16, 256
 

@@ -15,12 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from router.app import Router
 from router.config.loading import load_settings
 from router.lab.engine.fleet import listen
-from router.lab.engine.replica import MODEL
+from router.lab.engine.replica import MODEL, SimReplica
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.processes import local_url
 from router.lab.workloads.words import text_of
-from router.startup import load_tenants
-from tests.rig.quirks import QuirkyReplica
+from router.startup import watch_config
 
 CHAT = "/v1/chat/completions"
 SECRET = "0123456789abcdef0123456789abcdef"
@@ -57,7 +56,7 @@ async def open_stream(request):
     return response
 
 
-class Replica(QuirkyReplica):
+class Replica(SimReplica):
     """A simulated replica that notes its requests. A `fault` answers in the engine's place."""
 
     fault = None
@@ -139,6 +138,12 @@ class Running:
         ]
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
+    async def reload(self):
+        self.app.edits.apply(await self.app.watcher.reload())
+
+    def waiting(self, reason):
+        return self.app.scheduler.queue.waiting_for(reason)
+
     def state(self, replica):
         return self.app.fleet.servers[replica.name].state
 
@@ -191,7 +196,7 @@ class Stack(contextlib.AsyncExitStack):
         file.write_text(yaml.safe_dump(config))
         env = {"WARMROUTE_SALT_SECRET": SECRET}
         settings = load_settings(file, {}, env)
-        router = Router(settings, load_tenants(settings, file, {}, env), env)
+        router = Router(settings, watch_config(settings, file, {}, env), env)
         life = await self.enter_async_context(contextlib.AsyncExitStack())
         await life.enter_async_context(router.running())
         self.callback(self._check_health, router)

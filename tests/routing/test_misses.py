@@ -6,6 +6,7 @@ import pytest
 
 from router.lab.engine.scheduler import BlockStore
 from router.prompt.chain import STRIDE, Prompt
+from router.routing.job import Job
 from router.routing.placement import Placer
 from router.routing.policies import Tuning
 from router.routing.replica import Replica
@@ -31,7 +32,8 @@ class Rig:
         self.cache = BlockStore(self.true_tokens // STRIDE)
 
     def book(self, asked):
-        return self.placer.book(asked, *self.placer.choose(asked, [self.replica]), 0, True, True)
+        choice = self.placer.policy(asked, self.placer.match(asked), [self.replica])
+        return self.placer.book(Job(asked), choice, 0)
 
     def ask(self, name, reads_cache=True, **shape):
         """The predicted and the actual hit."""
@@ -98,7 +100,7 @@ def test_one_recent_miss_after_two_evictions_is_no_run():
 
 def test_misses_on_an_engine_that_is_full_are_taken_for_preemption():
     rig = warm()
-    rig.replica.slots.observe(running=8, deferred=0, blocked=2, in_flight=10)
+    rig.replica.has_queue = True
     assert rig.wrong(range(20), reads_cache=False) == 20 and rig.replica.times_emptied == 0
 
 

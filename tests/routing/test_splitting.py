@@ -1,6 +1,7 @@
 import pytest
 
 from router.prompt.chain import Prompt, chain_of, pack
+from router.routing.job import Job
 from router.routing.placement import Placer
 from router.routing.policies import Choice, Tuning
 from router.routing.replica import Replica
@@ -23,7 +24,7 @@ def placer():
 def book(placer, name, prompt):
     replica = placer.replicas[name]
     held = placer.match(prompt).held.get(replica, 0)
-    return placer.book(prompt, Choice(replica, "warm"), held, 0, True, True)
+    return placer.book(Job(prompt), Choice(replica, "warm", held), 0)
 
 
 def test_a_prompt_is_split_only_above_4096_uncached_tokens(placer):

@@ -36,7 +36,7 @@ def test_a_caller_carries_each_of_its_tenants_settings(identify):
     caller = identify([tenant], key("acme"))
     assert caller.space == CacheSpace(SECRET.encode(), "group", "g", 2, "", frozenset({"priority"}))
     assert (caller.tenant, caller.models, caller.max_in_flight) == ("acme", {"m"}, 5)
-    assert (caller.flow.tenant, caller.flow.weight) == ("acme", 3)
+    assert caller.flow.weight == 3
     assert (caller.owner, caller.secret) == (("acme", ""), SECRET.encode())
     assert caller.may("priority") and not caller.may("data_parallel_rank")
 
@@ -55,20 +55,6 @@ def test_priorities_are_ordered_high_normal_low(identify):
     tenants = [{"name": name, "api_keys": f"{name}-key", "priority": name} for name in levels]
     high, normal, low = (identify(tenants, key(name)).flow.priority for name in levels)
     assert high < normal == ANYONE.flow.priority < low
-
-
-def test_a_flow_knows_whether_others_may_come_before_it(identify):
-    def standing(own, *others):
-        tenants = [
-            {"name": f"t{n}", "api_keys": f"t{n}-key", "priority": p}
-            for n, p in enumerate((own, *others))
-        ]
-        flow = identify(tenants, key("t0")).flow
-        return flow.has_rivals, flow.is_outranked
-
-    assert standing("low") == (False, False)
-    assert standing("normal", "normal") == standing("normal", "low") == (True, False)
-    assert standing("normal", "low", "high") == standing("low", "normal") == (True, True)
 
 
 def test_raising_a_tenants_epoch_gives_it_a_new_salt(identify):
@@ -202,3 +188,10 @@ def test_flags_and_settings_without_a_file_count_too(config):
     settings = Settings.model_validate({"tenants": [{"name": "a"}], "salt_secret": SECRET})
     reading = read(Source(settings, {}, {}))
     assert reading.problem.startswith("settings: tenants[0].") and not reading.files
+
+
+def test_a_tenant_has_rivals_only_if_there_are_others(identify):
+    assert [identify(some, key("acme")).flow.has_rivals for some in (TENANTS[:1], TENANTS)] == [
+        False,
+        True,
+    ]

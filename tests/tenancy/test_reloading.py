@@ -9,9 +9,11 @@ import pytest
 import yaml
 
 from router.config.base import ConfigError
-from router.tenancy import reloading, roster
+from router.tenancy import roster
+from router.tenancy import watcher as reloading
 from router.tenancy.directory import ANYONE
-from router.tenancy.reloading import Tenants
+from router.tenancy.tenants import Tenants
+from router.tenancy.watcher import ConfigWatcher
 from tests.rig.stack import TENANTS, chat, key, until
 
 
@@ -23,9 +25,15 @@ async def watch(monkeypatch, caplog):
         start.readings += 1
         return roster.read(source)
 
+    async def follow(tenants):
+        async for snapshot in tenants.watcher.snapshots():
+            tenants.update(snapshot)
+
     def start(source):
-        tenants = Tenants(source)
-        tasks.append(asyncio.create_task(tenants.run()))
+        watcher = ConfigWatcher(source)
+        tenants = Tenants(watcher.snapshot)
+        tenants.watcher = watcher
+        tasks.append(asyncio.create_task(follow(tenants)))
         return tenants
 
     start.readings, tasks = 0, []
@@ -59,26 +67,26 @@ async def test_the_first_tenants_of_a_running_router_shut_others_out(stack, monk
 @pytest.mark.parametrize("text", ["tenants: [{name: a}]", '{"tenants_file": "a', "tenants :\n\t-"])
 async def test_first_tenants_that_cannot_be_loaded_shut_everyone_out(watch, config, caplog, text):
     tenants = watch(config(port=1))
-    assert tenants.identify({}, None) is ANYONE and tenants.problem == ""
+    assert tenants.identify({}, None) is ANYONE and tenants.watcher.snapshot.problem == ""
     config(text)
-    await until(lambda: tenants.problem)
+    await until(lambda: tenants.watcher.snapshot.problem)
     assert tenants.identify({}, None) is None
-    assert f"every caller is refused: {tenants.problem}" in caplog.text
+    assert f"every caller is refused: {tenants.watcher.snapshot.problem}" in caplog.text
     config("port: [")
-    await until(lambda: "YAML" in tenants.problem and watch.readings > 1)
+    await until(lambda: "YAML" in tenants.watcher.snapshot.problem and watch.readings > 1)
     assert tenants.identify({}, None) is None
     config(port=1)
-    await until(lambda: tenants.problem == "")
+    await until(lambda: tenants.watcher.snapshot.problem == "")
     assert tenants.identify({}, None) is ANYONE
 
 
 async def test_another_mistake_leaves_an_open_router_open(watch, config, caplog):
     tenants = watch(config(port=1))
     config("port: x  # no tenants: yet")
-    await until(lambda: tenants.problem)
+    await until(lambda: tenants.watcher.snapshot.problem)
     assert tenants.identify({}, None) is ANYONE and "the settings stay as they were" in caplog.text
     config(tenants=TENANTS)
-    await until(lambda: tenants.problem == "")
+    await until(lambda: tenants.watcher.snapshot.problem == "")
     assert tenants.are_configured and "reloaded 2 tenants" in caplog.text
 
 
@@ -86,8 +94,8 @@ async def test_losing_the_tenants_does_not_open_the_door(watch, config, caplog):
     source = config(tenants=TENANTS, ingress={"addresses": "192.0.2.1"})
     tenants = watch(source)
     config(port=1)
-    await until(lambda: tenants.problem)
-    assert tenants.problem.startswith(f"{source.config}: tenants: they are gone")
+    await until(lambda: tenants.watcher.snapshot.problem)
+    assert tenants.watcher.snapshot.problem.startswith(f"{source.config}: tenants: they are gone")
     assert tenants.are_configured and "the settings stay as they were" in caplog.text
     assert tenants.identify({}, None) is None
     assert tenants.identify({"X-Warmroute-Tenant": "acme"}, "192.0.2.1").tenant == "acme"
@@ -98,7 +106,7 @@ async def test_a_bad_file_is_read_once_and_again_when_what_it_lacks_appears(
 ):
     tenants = watch(config(tenants=TENANTS))
     config(tenants=[{"name": "new", "api_keys": {"file": str(tmp_path / "keys")}}])
-    await until(lambda: "cannot be read" in tenants.problem)
+    await until(lambda: "cannot be read" in tenants.watcher.snapshot.problem)
     readings = watch.readings
     await asyncio.sleep(0.05)
     assert watch.readings == readings and tenants.identify(key("acme"), None)
@@ -126,21 +134,24 @@ async def test_a_file_that_is_empty_or_cut_within_a_line_changes_nothing(
     watch, config, text, cause
 ):
     tenants = watch(config(WHOLE))
-    before = tenants.settings
+    before = tenants.watcher.snapshot.settings
     config(text)
-    tenants.ask_for_reload()
-    await until(lambda: cause in tenants.problem)
-    assert tenants.settings == before
+    tenants.watcher.ask_for_reload()
+    await until(lambda: cause in tenants.watcher.snapshot.problem)
+    assert tenants.watcher.snapshot.settings == before
     config(WHOLE.partition("\ncors")[0])
-    await until(lambda: not tenants.problem)
-    assert tenants.settings.drain and not tenants.settings.cors_origins
+    await until(lambda: not tenants.watcher.snapshot.problem)
+    assert (
+        tenants.watcher.snapshot.settings.drain
+        and not tenants.watcher.snapshot.settings.cors_origins
+    )
 
 
 async def test_half_of_a_key_opens_nothing(watch, config, tmp_path):
     (keys := tmp_path / "keys").write_text("acme-key-and-more\n")
     tenants = watch(config(tenants=[{"name": "acme", "api_keys": {"file": str(keys)}}]))
     keys.write_text("acme-key")
-    await until(lambda: tenants.problem)
+    await until(lambda: tenants.watcher.snapshot.problem)
     assert tenants.identify(key("acme"), None) is None
 
 
@@ -153,9 +164,9 @@ async def test_a_writer_that_stalls_between_lines_is_waited_for_but_not_for_ever
     with source.config.open("w") as file:
         print("aliases: {a: c}", file=file, flush=True)
         await asyncio.sleep(0.2)
-        assert watch.readings == 0 and tenants.settings.drain
+        assert watch.readings == 0 and tenants.watcher.snapshot.settings.drain
         monkeypatch.setattr(reloading, "WRITER_PATIENCE_S", 0)
-        await until(lambda: not tenants.settings.drain)
+        await until(lambda: not tenants.watcher.snapshot.settings.drain)
 
 
 async def test_a_reading_of_a_file_that_has_changed_since_is_dropped(config, monkeypatch):
@@ -165,10 +176,10 @@ async def test_a_reading_of_a_file_that_has_changed_since_is_dropped(config, mon
         config(WHOLE)
         return reading
 
-    tenants = Tenants(config(WHOLE))
+    watcher = ConfigWatcher(config(WHOLE))
     monkeypatch.setattr(reloading, "read_in_child", read_in_mid_write)
-    await tenants.reload()
-    assert tenants.settings.drain and not tenants.problem
+    snapshot = await watcher.reload()
+    assert snapshot.settings.drain and not snapshot.problem
 
 
 async def test_a_reader_that_could_not_run_is_tried_again(watch, config, monkeypatch, caplog):
@@ -181,7 +192,7 @@ async def test_a_reader_that_could_not_run_is_tried_again(watch, config, monkeyp
     tenants = watch(config(tenants=TENANTS))
     config(tenants=TENANTS[1:])
     await until(lambda: tenants.identify(key("acme"), None) is None)
-    assert tenants.problem == "" and "failed with BlockingIOError" in caplog.text
+    assert tenants.watcher.snapshot.problem == "" and "failed with BlockingIOError" in caplog.text
 
 
 def test_a_child_process_gives_the_same_reading_or_fails_loudly(config, monkeypatch):
@@ -196,13 +207,17 @@ def test_a_child_process_gives_the_same_reading_or_fails_loudly(config, monkeypa
 
 def test_a_mistake_stops_start_up(config):
     with pytest.raises(ConfigError, match="nobody can call"):
-        Tenants(config(tenants=[{"name": "a"}]))
+        ConfigWatcher(config(tenants=[{"name": "a"}]))
 
 
 def test_keys_from_a_pipe_are_read_once(config):
     reading, writing = os.pipe()
     os.write(writing, b"acme-key")
     os.close(writing)
-    tenants = Tenants(config(tenants=[{"name": "a", "api_keys": {"file": f"/dev/fd/{reading}"}}]))
+    tenants = Tenants(
+        ConfigWatcher(
+            config(tenants=[{"name": "a", "api_keys": {"file": f"/dev/fd/{reading}"}}])
+        ).snapshot
+    )
     os.close(reading)
     assert tenants.identify(key("acme"), None)

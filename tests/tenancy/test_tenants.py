@@ -8,8 +8,8 @@ import yaml
 from aiohttp import web
 
 from router.api.routes import ROUTES
-from router.fleet.probes import CHECKED_ROUTES, UNSALTED_ROUTES
-from router.tenancy import reloading
+from router.fleet.checks.probes import CHECKED_ROUTES, UNSALTED_ROUTES
+from router.tenancy import watcher
 from tests.rig.stack import SECRET, TENANTS, chat, key, until
 
 RESPONSES = "/v1/responses"
@@ -135,7 +135,7 @@ async def test_without_tenants_start_up_says_so(stack, replica, caplog):
 async def test_keys_reload_under_load_and_a_bad_file_changes_nothing(
     stack, replica, caplog, monkeypatch
 ):
-    monkeypatch.setattr(reloading, "POLL_S", 0.02)
+    monkeypatch.setattr(watcher, "POLL_S", 0.02)
     router = await stack.router([replica], tenants=TENANTS)
     config = yaml.safe_load(router.config_file.read_text())
     seen = set()

@@ -22,7 +22,8 @@ from router.api.errors import ApiError
 from router.config.base import ConfigError
 from router.lab import processes
 from router.tenancy import provider
-from router.tenancy.reloading import Tenants
+from router.tenancy.tenants import Tenants
+from router.tenancy.watcher import ConfigWatcher
 from tests.rig import ROOT, TOOLS
 from tests.rig.programs import program
 from tests.rig.sdks import Sdks
@@ -59,7 +60,11 @@ def signed_as(algorithm, secret=b""):
 @pytest.fixture
 def tenants(config):
     def load(oidc=None, **settings):
-        found = Tenants(config(**{"tenants": TENANTS, **settings}, oidc=OIDC | (oidc or {})))
+        found = Tenants(
+            ConfigWatcher(
+                config(**{"tenants": TENANTS, **settings}, oidc=OIDC | (oidc or {}))
+            ).snapshot
+        )
         found.signing_keys.note_keys([{"kty": "oct", "k": "AA"}, 7, published("old")])
         return found
 
@@ -258,4 +263,4 @@ async def test_keys_follow_the_provider_and_outlast_it(stack, caplog):
 )  # fmt: skip
 def test_a_mistake_is_named(config, settings, message):
     with pytest.raises(ConfigError, match=message):
-        Tenants(config(**settings))
+        ConfigWatcher(config(**settings))

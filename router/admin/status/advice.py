@@ -39,13 +39,14 @@ def problems(
 
 
 def _of_router(parts: Parts) -> Iterator[Problem]:
-    tenants, standby = parts.decider.tenants, parts.decider.standby
-    if standby is not None and len(standby):
-        text = f"{len(standby):,} requests wait for a model's first replica."
+    tenants, config, queue = parts.decider.tenants, parts.edits.snapshot, parts.scheduler.queue
+    awaits_replicas = parts.decider.waiting.awaits_replicas
+    if awaits_replicas and (standby := queue.waiting_for("no_replica")):
+        text = f"{standby:,} requests wait for a model's first replica."
         fix = "Check the autoscaler. `queue.wait_for_replica_s` bounds the wait."
         yield Problem("warn", "Scaling from zero", text, fix)
     elif not parts.fleet.servers:
-        level: Level = "bad" if standby is None else "note"
+        level: Level = "note" if awaits_replicas else "bad"
         fix = "Check `replicas`, `dns` or `kubernetes`."
         yield Problem(level, "Discovery", "No replica has been found.", fix)
     elif all(server.is_drained for server in parts.fleet.servers.values()):
@@ -63,9 +64,9 @@ def _of_router(parts: Parts) -> Iterator[Problem]:
             yield Problem("warn", "Kubernetes", text, fix)
     if problem := parts.edits.problem:
         text = f"The last edit is not in force: {problem[:_LONGEST_CAUSE]}."
-        fix = "Mend the file; it is read again when it changes." if tenants.problem else ""
-        yield Problem("bad" if tenants.problem else "warn", "Config", text, fix)
-    if tenants.warning:
+        fix = "Mend the file; it is read again when it changes." if config.problem else ""
+        yield Problem("bad" if config.problem else "warn", "Config", text, fix)
+    if config.warning:
         yield Problem(
             "note", "Keys", "Some are short enough to guess.", "Make new ones with `warmroute key`."
         )
@@ -75,8 +76,7 @@ def _of_router(parts: Parts) -> Iterator[Problem]:
     if parts.usage_log and parts.usage_log.problem:
         text = f"It cannot be written: {parts.usage_log.problem}."
         yield Problem("bad", "Usage log", text, "Make room for `usage_log`, or mend its path.")
-    holding = parts.decider.holding
-    if holding and holding.held() and (pressure := holding.pressure()) > 1:
+    if queue.waiting_for("no_room") and (pressure := parts.scheduler.highest_pressure) > 1:
         text = f"They need {pressure:.1f} times the caches' size, so some wait for their turn."
         fix = "Add replicas or cache. `queue.max_hold_s` bounds the wait."
         yield Problem("warn", "Conversations", text, fix)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from router.telemetry.record import Record
 
 # The admin port has no key, so what a caller has written, other than an id, is not kept.
-_LEFT_OUT = ("user", "unlisted_model", "limit_headers")
+_LEFT_OUT = ("user", "unlisted_model", "limit_headers", "scores")
 _FIELDS = tuple(name for name in Record.__struct_fields__ if name not in _LEFT_OUT)
 _ROW = attrgetter(*_FIELDS)
 _SEARCHED = attrgetter("request_id", "tenant", "model", "alias", "replica", "error", "reason")

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from router.admin.status.parts import Parts
 from router.config.settings import Settings
-from router.fleet.probes import PROBES
-from router.fleet.salt_versions import gap_for_route
+from router.fleet.checks.probes import PROBES
+from router.fleet.checks.salt_versions import gap_for_route
 from router.fleet.server import Server
 
 # `bad` loses or refuses requests, `warn` serves them worse, and `note` needs nobody.
@@ -89,7 +89,7 @@ def _isolation(server: Server, settings: Settings) -> list[Condition]:
 
 
 def _handicaps(server: Server, settings: Settings, now: float) -> list[Condition]:
-    found, engines = [], list(server.engines.values())
+    found, first = [], server.replicas[0]
     if server.hides_models:
         text = "It refuses /v1/models, so it is sent requests for any model."
         fix = "Set `WARMROUTE_UPSTREAM_API_KEY` to its `--api-key`."
@@ -108,11 +108,8 @@ def _handicaps(server: Server, settings: Settings, now: float) -> list[Condition
         found.append(
             Condition("warn", "up", text, "Set `offload_tokens` under `replicas` or `models`.")
         )
-    joined_at, first = engines[0].joined_at, engines[0].replica
-    if joined_at is not None and now < joined_at + settings.routing.slow_start_s:
-        found.append(Condition("note", "warming", "New, so it takes traffic gradually."))
-    elif first.weight != 1:
+    if first.weight != 1:
         found.append(Condition("note", "up", f"Its weight is {first.weight:g}."))
-    elif first.effective_weight < 1 and server.state == "up":
+    elif first.speed < 1 and server.state == "up":
         found.append(Condition("note", "up", "Slower than its like, so it gets less."))
     return found

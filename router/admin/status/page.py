@@ -9,7 +9,7 @@ import logging
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -25,7 +25,6 @@ from router.admin.status.stories import story_of
 from router.admin.status.traffic import Traffic, failures_in
 from router.admin.status.trailing import HISTORY_S, NOW_S
 from router.fleet.server import Server
-from router.telemetry.record import Record
 from router.telemetry.series import in_parts
 
 log = logging.getLogger(__name__)
@@ -44,8 +43,8 @@ _CHARTED = itemgetter(*_SERIES)
 
 
 class StatusPage:
-    def __init__(self, parts: Parts, running: Callable[[], Iterable[Record]]) -> None:
-        self._parts, self._running = parts, running
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
         self._started_at = now = time.monotonic()
         self._traffic, self.engines = Traffic(now), Engines(parts.fleet, self._is_probed, now)
         self._finished = Archive(_ARCHIVE_BYTES, HISTORY_S, now)
@@ -97,7 +96,9 @@ class StatusPage:
         text, only_failed = query.get("q", "").strip(), query.get("failed", "") not in ("", "0")
         now, found = time.monotonic(), dict[tuple[str, float], dict[str, Any]]()
         running = (
-            [r for r in self._running() if matches(r, text)] if text and not only_failed else []
+            [r for r in self._parts.running() if matches(r, text)]
+            if text and not only_failed
+            else []
         )
         for record in running[: MOST_FOUND // 2]:
             found[record.request_id, record.started_at] = story_of(record, now, is_running=True)
@@ -138,19 +139,20 @@ class StatusPage:
 
     def _levels(self) -> dict[str, Any]:
         parts, servers = self._parts, self._parts.fleet.servers.values()
-        holding, standby = parts.decider.holding, parts.decider.standby
+        queue, held = parts.scheduler.queue, parts.scheduler.queue.waiting_for("no_room")
         return {
             "replicas": sum(len(server.replicas) for server in servers),
             "replicas_up": sum(len(server.replicas) for server in servers if server.state == "up"),
             "in_flight": parts.decider.limits.in_flight,
-            "queued": len(parts.dispatcher.queue) + len(standby or ()),
-            "queued_tokens": parts.dispatcher.queue.tokens,
-            "held": holding.held() if holding else None,
+            "queued": len(queue) - held,
+            "queued_tokens": queue.tokens,
+            "held": held if parts.scheduler.may_hold else None,
         }
 
     def _summary(self, now: float) -> dict[str, Any]:
         parts, traffic, sharing = self._parts, self._traffic, self._parts.sharing
-        holding, tenancy = parts.decider.holding, parts.decider.tenants
+        scheduler, tenancy = parts.scheduler, parts.decider.tenants
+        holds, protection = scheduler.may_hold, scheduler.placer.protection
         levels, figures = self._levels(), self._figures(NOW_S)
         times, points = zip(*self._points, (now, _CHARTED(figures | levels)), strict=True)
         history = dict(zip(_SERIES, zip(*points, strict=True), strict=True))
@@ -159,7 +161,7 @@ class StatusPage:
             "uptime_s": round(now - self._started_at),
             "policy": parts.settings.policy,
             "unready": parts.why_unready(),
-            "redis": "off" if sharing is None else "up" if sharing.is_up else "away",
+            "redis": parts.redis,
             "other_routers": len(sharing.peers) if sharing else 0,
             "split_above_tokens": parts.settings.kv_transfer.split_above_tokens,
             "has_tenants": tenancy.are_configured,
@@ -168,8 +170,8 @@ class StatusPage:
                 s.is_live and not has_counters(s) for s in parts.fleet.servers.values()
             ),
             **levels,
-            "conversations": holding.running() if holding else None,
-            "cache_pressure": round(holding.pressure(), 2) if holding else None,
+            "conversations": protection.conversations(now) if holds else None,
+            "cache_pressure": round(scheduler.highest_pressure, 2) if holds else None,
             "now": figures,
             "lately": self._figures(HISTORY_S),
             "savings": self.engines.savings(),

@@ -1,31 +1,40 @@
-"""The parts of a router that the page reads."""
+"""The parts of a router that the page and the gauges read."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Protocol
 
 from router.config.settings import Settings
 from router.decision.decider import Decider
+from router.fleet.discovery.kubernetes import Discovery
 from router.fleet.fleet import Fleet
-from router.fleet.kubernetes import Discovery
 from router.hints.sharing import Sharing
-from router.routing.dispatch import Dispatcher
+from router.routing.scheduler import Scheduler
+from router.telemetry.record import Record
 from router.telemetry.usage_log import UsageLog
+from router.tenancy.watcher import Snapshot
 
 
-class _Troubled(Protocol):
+class _Edits(Protocol):
+    snapshot: Snapshot
+
     @property
     def problem(self) -> str: ...
 
 
-class Parts(Protocol):
+@dataclass(frozen=True)
+class Parts:
     settings: Settings
     fleet: Fleet
     decider: Decider
-    dispatcher: Dispatcher
+    scheduler: Scheduler
     sharing: Sharing | None
     watches: list[Discovery]
     usage_log: UsageLog | None
+    edits: _Edits
+    why_unready: Callable[[], str]
+    running: Callable[[], Iterable[Record]]  # the requests that are at a replica
 
     @property
-    def edits(self) -> _Troubled: ...
-
-    def why_unready(self) -> str: ...
+    def redis(self) -> str:
+        return "off" if self.sharing is None else "up" if self.sharing.is_up else "away"

@@ -12,7 +12,7 @@ import aiohttp
 
 from router.config.base import ConfigError
 from router.config.settings import ModelSettings
-from router.fleet.tokenizer_files import TokenizerMissing, find_tokenizer
+from router.fleet.tokenizers.files import TokenizerMissing, find_tokenizer
 from router.lab.bench import client, schedule
 from router.lab.bench.agents import play_agents, sdk_turns
 from router.lab.bench.counters import Counters

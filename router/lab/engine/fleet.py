@@ -11,7 +11,7 @@ import uvloop
 from aiohttp import web
 
 from router.config.settings import ModelSettings
-from router.fleet.tokenizer_files import find_tokenizer
+from router.fleet.tokenizers.files import find_tokenizer
 from router.lab.engine.replica import SimReplica
 from router.lab.engine.scheduler import EngineSpec
 from router.prompt.encoder import Encoder

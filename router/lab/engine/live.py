@@ -82,7 +82,7 @@ class LiveEngine:
                 self._count_finished(request, request.owner)
             self.shown_running, self.shown_waiting = engine.running, passed_over
 
-    def metrics(self, rank: int, model: str) -> list[str]:
+    def metrics(self, rank: int, model: str, gives_reasons: bool) -> list[str]:
         engine, spec = self.engine, self.engine.spec
         labels = f'engine="{rank}",model_name={json.dumps(model)}'
         values = {
@@ -95,7 +95,14 @@ class LiveEngine:
         }
         hits = {"device": "prefix_cache_hits_total", "host": "external_prefix_cache_hits_total"}
         size = f'cpu_kv_cache_size_tokens="{spec.offload_tokens}"'
+        deferred = sum(request.is_deferred for request in self.shown_waiting)
+        reasons = {"capacity": len(self.shown_waiting) - deferred, "deferred": deferred}
         return [
+            *(
+                f'vllm:num_requests_waiting_by_reason{{{labels},reason="{reason}"}} {count}'
+                for reason, count in reasons.items()
+                if gives_reasons
+            ),
             *(
                 f'vllm:prompt_tokens_cached_by_source_total{{{labels},source="{source}"}} {values[name]}'
                 for source, name in hits.items()

@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from xxhash import xxh3_64_intdigest
 
 from router.api.errors import ApiError
+from router.api.events import KEEP_ALIVE
 from router.api.routes import ROUTES, Api
 from router.lab.engine.live import LiveEngine
 from router.lab.engine.replies import REPLIES, ChatReply
@@ -23,6 +26,7 @@ from router.prompt.inputs import Input, unlimited
 
 MODEL = "simulated"
 DEFAULT_OUTPUT_TOKENS = 16
+BUSY = "The engine is currently busy and cannot accept new requests."
 
 
 def block_ids(root: int, token_ids: Sequence[int], block_tokens: int) -> list[int]:
@@ -35,28 +39,45 @@ def _refusal(error: ApiError, api: Api) -> web.Response:
     return web.json_response(error.body(api), status=error.status)
 
 
+async def _keep_alive(response: web.StreamResponse, every_s: float) -> None:
+    with contextlib.suppress(ConnectionError):
+        while True:
+            await asyncio.sleep(every_s)
+            await response.write(KEEP_ALIVE)
+
+
+@dataclass(eq=False)
 class SimReplica:
-    def __init__(
-        self,
-        spec: EngineSpec,
-        encoder: Encoder,
-        root: str,
-        *,
-        model: str = MODEL,
-        adapters: Sequence[str] = (),
-        ranks: int = 1,
-    ) -> None:
-        self.spec, self.model = spec, model
-        self.ranks = [LiveEngine(spec) for _ in range(ranks)]
-        self.draining = False
-        self.reports_cached_tokens = True
-        self._encoder, self._root, self._adapters = encoder, root, adapters
-        self._answer_ids = encoder.token_ids(Input(" " + " ".join(ANSWER_WORDS)))
+    """The options are habits that vLLM has under operators' flags, or in older versions."""
+
+    spec: EngineSpec
+    encoder: Encoder
+    root: str
+    _: KW_ONLY
+    model: str = MODEL
+    other_names: Sequence[str] = ()
+    adapters: Sequence[str] = ()
+    loadable: Sequence[str] = ()  # adapters that it loads when they are first asked for
+    engines: int = 1  # data-parallel ranks
+    context: int | None = None  # if it is shorter than the cache
+    max_queued: int | None = None
+    keep_alive_s: float | None = None
+    probe_s: Mapping[str, float] = field(default_factory=dict)  # how late each path answers
+    gives_reasons: bool = True  # for which requests wait
+    reports_cached_tokens: bool = True
+    version: str | None = None
+    health_status: int = 200
+    draining: bool = False
+
+    def __post_init__(self) -> None:
+        self.ranks = [LiveEngine(self.spec) for _ in range(self.engines)]
+        self.adapters = list(self.adapters)
+        self._answer_ids = self.encoder.token_ids(Input(" " + " ".join(ANSWER_WORDS)))
         self._started_at = time.time()
         self._responses: dict[str, dict[str, Any]] = {}
 
     def app(self) -> web.Application:
-        app = web.Application(client_max_size=128 << 20)
+        app = web.Application(client_max_size=128 << 20, middlewares=[self._answer_late])
         app.router.add_get("/health", self._health)
         app.router.add_get("/version", self._version)
         app.router.add_get("/metrics", self._metrics)
@@ -74,23 +95,29 @@ class SimReplica:
         for task in tasks:
             task.cancel()
 
+    @web.middleware
+    async def _answer_late(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path in self.probe_s:
+            await asyncio.sleep(self.probe_s[request.path])
+        return await handler(request)
+
     async def _health(self, request: web.Request) -> web.Response:
-        return web.Response()
+        return web.Response(status=self.health_status)
 
     async def _version(self, request: web.Request) -> web.Response:
-        return web.json_response({"version": "simulated"})
+        return web.json_response({"version": self.version or "simulated"})
 
     async def _metrics(self, request: web.Request) -> web.Response:
         lines = [f"process_start_time_seconds {self._started_at}"]
         for rank, engine in enumerate(self.ranks):
-            lines += engine.metrics(rank, self.model)
+            lines += engine.metrics(rank, self.model, self.gives_reasons)
         return web.Response(text="\n".join(lines) + "\n")
 
     async def _models(self, request: web.Request) -> web.Response:
         card = {"object": "model", "created": 0, "owned_by": "vllm"}
-        size = self.spec.cache_tokens
-        cards = [{**card, "id": self.model, "root": self._root, "max_model_len": size}]
-        cards += [{**card, "id": a, "root": a, "parent": self.model} for a in self._adapters]
+        base = {**card, "root": self.root, "max_model_len": self.context or self.spec.cache_tokens}
+        cards = [{**base, "id": name} for name in (self.model, *self.other_names)]
+        cards += [{**card, "id": a, "root": a, "parent": self.model} for a in self.adapters]
         return web.json_response({"object": "list", "data": cards})
 
     async def _render(self, http: web.Request) -> web.Response:
@@ -140,9 +167,11 @@ class SimReplica:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         events = [reply.token(f" {word}") for word in ANSWER_WORDS]
         sent = 0
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError), contextlib.ExitStack() as stack:
             await response.prepare(http)
             await response.write(reply.before_prefill())
+            if self.keep_alive_s:
+                stack.callback(asyncio.create_task(_keep_alive(response, self.keep_alive_s)).cancel)
             async for tokens in progress:
                 opening = b"" if sent else reply.before_first_token()
                 new = b"".join(events[index % len(events)] for index in range(sent, tokens))
@@ -158,7 +187,10 @@ class SimReplica:
 
     def _read(self, path: str, body: Body) -> Request:
         model = body.get("model", self.model)
-        if model != self.model and model not in self._adapters:
+        model = self.model if model in self.other_names else model
+        if model in self.loadable and model not in self.adapters:
+            self.adapters = [*self.adapters, model]
+        if model != self.model and model not in self.adapters:
             raise ApiError(404, "not_found", f"The model `{model}` does not exist.")
         salt = self.salt_of(path, body)
         if previous := body.get("previous_response_id"):
@@ -170,14 +202,19 @@ class SimReplica:
         output = max(1, int(next(filter(None, limits), DEFAULT_OUTPUT_TOKENS)))
         if not ids or len(ids) + output > self.spec.cache_tokens:
             raise ApiError(400, "too_long", "The prompt is empty or over the context length.")
+        if self.context and len(ids) + output > self.context:
+            raise ApiError(400, "long", f"This model's maximum context length is {self.context}.")
+        engine = self.ranks[0].engine
+        if self.max_queued and engine.running + len(engine.waiting) >= self.max_queued:
+            raise ApiError(503, "busy", BUSY)
         answer = (self._answer_ids * (output // len(self._answer_ids) + 1))[:output]
         blocks = block_ids(digest(model, salt), ids + answer, self.spec.block_tokens)
-        return Request(blocks, len(ids), output)
+        return Request(blocks, len(ids), output, adapter="" if model == self.model else model)
 
     def _token_ids(self, path: str, body: Body) -> list[int]:
         read = ROUTES[path].read
         assert read
-        return self._encoder.token_ids(read(body, unlimited)[0])
+        return self.encoder.token_ids(read(body, unlimited)[0])
 
     def salt_of(self, path: str, body: Body) -> str:
         salt = body.get("cache_salt")

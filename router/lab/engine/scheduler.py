@@ -28,6 +28,7 @@ class EngineSpec:
     kv_read_s_per_token: float = 5e-8
     batch_tokens: int = 8192
     max_num_seqs: int = 1024
+    max_loras: int = 1
     overhead_s: float = 0.0  # outside the engine: HTTP, templating and tokenizing
     caching: bool = True
     offload_tokens: int = 0  # a CPU tier
@@ -48,6 +49,8 @@ class Request:
     owner: Any = None
     is_received: bool = False  # a prefiller has computed its prompt
     recorded_hit: int = 0  # what a real engine found, which may end within one of our blocks
+    adapter: str = ""
+    is_deferred: bool = False  # it has been passed over, as its adapter had no room
     cached: int = 0
     loaded: int = 0  # of those, from the CPU tier
     left: int = 0  # tokens still to compute before it decodes
@@ -220,14 +223,16 @@ class Engine:
     def _admit(self, step: Step) -> Request | None:
         if not self.waiting or self.running >= self.spec.max_num_seqs:
             return None
-        request, cache, size = self.waiting[0], self.cache, self.spec.block_tokens
+        if not (request := self._next_waiting()):
+            return None
+        cache, size = self.cache, self.spec.block_tokens
         own = request.blocks[: request.context // size] if self.spec.caching else ()
         private = -(-request.context // size) - len(own)
         if self.running and cache.in_use + private + len(own) > cache.capacity:
             needed = private + sum(block not in cache.pinned for block in own)
             if cache.in_use + needed > cache.capacity:
                 return None
-        self.waiting.popleft()
+        self.waiting.remove(request)
         # The last token is always recomputed.
         most = (request.context - 1) // size
         hit = min(self.hit_blocks(own), most)
@@ -244,6 +249,17 @@ class Engine:
             request.cached, request.loaded = cached, loaded * size
             step.admitted.append(request)
         return request
+
+    def _next_waiting(self) -> Request | None:
+        """Passes over the requests whose adapter has no room among those that are running."""
+        if not self.waiting[0].adapter:
+            return self.waiting[0]
+        loaded = {request.adapter for request in self.decoding}
+        for request in self.waiting:
+            if len((loaded | {request.adapter}) - {""}) <= self.spec.max_loras:
+                return request
+            request.is_deferred = True
+        return None
 
     def _start_decoding(self, request: Request, step: Step) -> None:
         request.first_step = self.steps

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from router.lab.engine.scheduler import BlockStore, Engine, EngineSpec
 from router.prompt.chain import WIDTH, Prompt, fingerprint_at
 from router.routing.occupancy import Match
-from router.routing.placement import Placer
+from router.routing.placement import Listener, Placer
 from router.routing.policies import Choice, Tuning
 from router.routing.replica import Replica
 from router.routing.ring import Ring
@@ -97,7 +97,8 @@ class PeerPolicy:
     def __call__(self, prompt: Prompt, match: Match, candidates: Sequence[Replica]) -> Choice:
         ring, stride = self._placer.ring, self._placer.occupancy.stride
         score = self._rule(View(prompt, match.held, candidates, self._engines, ring, stride))
-        return Choice(min(candidates, key=lambda r: (score(r), self._random())), "least_load")
+        replica = min(candidates, key=lambda r: (score(r), self._random()))
+        return Choice(replica, "least_load", match.held.get(replica, 0))
 
 
 class PooledEngine(Engine):
@@ -114,10 +115,10 @@ class PooledEngine(Engine):
 
 
 class PooledPlacer(Placer):
-    def __init__(self, pool: BlockStore, stride: int) -> None:
-        super().__init__("least-load", Tuning(in_flight_cost=0.05), stride)
+    def __init__(self, pool: BlockStore, stride: int, listener: Listener | None) -> None:
+        super().__init__("least-load", Tuning(in_flight_cost=0.05), stride, listener)
         self._pool = pool
 
-    def choose(self, prompt: Prompt, candidates: Sequence[Replica]) -> tuple[Choice, int]:
+    def match(self, prompt: Prompt) -> Match:
         held = self._pool.match(memoryview(prompt.chain).cast("Q")) * self.occupancy.stride
-        return self.policy(prompt, Match({}, 0), candidates), held
+        return Match(dict.fromkeys(self.replicas.values(), held), 0)

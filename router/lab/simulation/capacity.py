@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from router.lab.simulation.arrivals import Arrival
-from router.lab.simulation.world import Outcome, Setup, World
+from router.lab.simulation.setup import Setup
+from router.lab.simulation.world import Outcome, World
 from router.lab.statistics import percentiles_ms, reuse
 
 WARM_UP = 0.2  # the share of a run that fills the caches, and is not judged

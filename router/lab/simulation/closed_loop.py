@@ -7,7 +7,8 @@ from itertools import count
 from typing import Any
 
 from router.lab.simulation.arrivals import Scope, arrivals_of
-from router.lab.simulation.world import Outcome, Setup, World
+from router.lab.simulation.setup import Setup
+from router.lab.simulation.world import Outcome, World
 from router.lab.statistics import percentiles_ms, percentiles_s, reuse
 from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, Step
 
@@ -81,7 +82,9 @@ def run_agents(setup: Setup, loop: ClosedLoop, scope: Scope = "organisation") ->
     run = _Run(setup, loop, scope)
     run.world.run_until(loop.seconds)
     first_token_s = [outcome.first_token_s for outcome in run.served]
-    still_held = [loop.seconds - o.at for o in run.waiting if o.turn and o.turn.is_held]
+    still_held = [
+        loop.seconds - o.at for o in run.waiting if o.job and o.job.waits_for == "no_room"
+    ]
     return {
         "agents": loop.agents,
         "seconds": loop.seconds,

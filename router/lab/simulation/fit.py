@@ -6,7 +6,7 @@ from router.config.base import ConfigError
 from router.lab.bench.run_file import Run
 from router.lab.engine.profiles import DEFAULT_ENGINE
 from router.lab.engine.scheduler import EngineSpec
-from router.routing.regression import lower_line
+from router.lab.simulation.regression import lower_line
 
 _MIN_REQUESTS = 20
 _MIN_SPREAD_TOKENS = 200

@@ -24,9 +24,7 @@ class Gpu:
         self._began_at = self._loading_until = 0.0
         self._admitted_at: dict[Request, float] = {}
         self._prefill_tokens = self._prefill_seconds = self._prefills = 0.0
-        self._gaps = self._gaps_s = 0.0  # between tokens
         self._loaded_tokens = self._load_seconds = 0.0
-        self._finished = self._slot_seconds = 0.0
 
     def add(self, request: Request) -> None:
         if load_s := self.engine.load_s(request):
@@ -39,15 +37,8 @@ class Gpu:
 
     def report(self) -> EngineReport:
         counters = self._prefill_tokens, self._prefill_seconds, self._prefills
-        report = EngineReport(self.engine.running, len(self.engine.waiting), *counters)
-        # The steps that have passed of a merged one count too.
-        step = self._step
-        passed = (self._host.now - self._began_at) // step.seconds if step else 0
-        gaps = passed * len(self.engine.decoding)
-        report.token_gaps = self._gaps + gaps
-        report.token_gaps_s = self._gaps_s + (gaps * step.seconds if step else 0)
+        report = EngineReport(self.engine.running, len(self.engine.waiting), 0, *counters)
         report.loaded_tokens, report.load_seconds = self._loaded_tokens, self._load_seconds
-        report.finished, report.slot_seconds = self._finished, self._slot_seconds
         return report
 
     def _start(self, request: Request) -> None:
@@ -76,13 +67,9 @@ class Gpu:
             self._host.prefilled(request)
             self._loaded_tokens += request.loaded
             self._prefill_tokens += request.prompt_tokens - request.cached
-            self._prefill_seconds += now - self._admitted_at[request]
+            self._prefill_seconds += now - self._admitted_at.pop(request)
             self._prefills += 1
-        gaps = step.repeats * (len(self.engine.decoding) - len(step.prefilled))
-        self._gaps, self._gaps_s = self._gaps + gaps, self._gaps_s + gaps * step.seconds
         for request in self.engine.end_step(step.repeats):
-            self._finished += 1
-            self._slot_seconds += now - self._admitted_at.pop(request)
             self._host.finished(request)
         if self.engine.has_work:
             self._begin()

@@ -16,14 +16,15 @@ from router.lab.simulation.arrivals import Scope
 from router.lab.simulation.capacity import RESOLUTION, WARM_UP, Slo, summarise, times_at, times_of
 from router.lab.simulation.closed_loop import run_agents
 from router.lab.simulation.report import Answer, name_of
+from router.lab.simulation.setup import POLICIES, Setup
 from router.lab.simulation.sizing import Sizing, keeps_up, resized
 from router.lab.simulation.traffic import Traffic
-from router.lab.simulation.world import POLICIES, Setup, World
+from router.lab.simulation.world import World
 from router.lab.statistics import reuse
 from router.lab.traces.reshaping import prompt_tokens
 from router.lab.workloads.agent_tasks import ClosedLoop
-from router.routing.dispatch import QueueLimits
 from router.routing.policies import PolicyName, Tuning
+from router.routing.scheduler import QueueLimits
 
 _SECTIONS = {
     **{each.name: "routing" for each in fields(Tuning)},

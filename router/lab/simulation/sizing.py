@@ -15,8 +15,9 @@ from router.config.base import ConfigError
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation.arrivals import Arrival, Scope
 from router.lab.simulation.capacity import RESOLUTION, WARM_UP, Slo, highest, run_within
+from router.lab.simulation.setup import Setup
 from router.lab.simulation.traffic import Traffic
-from router.lab.simulation.world import Outcome, Setup
+from router.lab.simulation.world import Outcome
 
 MAX_REPLICAS = 1024
 MOST_REQUESTS = 50_000  # that a run is lengthened to. A search then takes minutes.

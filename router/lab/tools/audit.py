@@ -17,9 +17,9 @@ from typing import Any, Literal, NamedTuple
 import aiohttp
 
 from router.api.usage import read_usage
+from router.fleet.checks.probes import PROBES, STORE_PROBE_WORDS
+from router.fleet.checks.salt_versions import EXAMPLES, Version, gap_for_route
 from router.fleet.handover import NO_HANDOVER, PREFILL_PARAMS, handover_in, pull_params
-from router.fleet.probes import PROBES, STORE_PROBE_WORDS
-from router.fleet.salt_versions import EXAMPLES, Version, gap_for_route
 from router.lab.bench import client
 from router.lab.statistics import signed_rank_p, upper_bound_95
 from router.lab.workloads.words import text_of

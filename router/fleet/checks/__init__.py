@@ -1,0 +1,1 @@
+"""Proves what a server does with salts, prompts and transfers."""

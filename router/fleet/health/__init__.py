@@ -1,0 +1,1 @@
+"""Follows whether each server is alive and working."""

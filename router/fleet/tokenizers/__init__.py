@@ -1,0 +1,1 @@
+"""Finds and loads each model's tokenizer."""

@@ -1,0 +1,57 @@
+"""Learns how long blocks are worth keeping, from how soon prompts are continued.
+
+The time is the p90 of the pauses between an answer and the next turn. It is capped at a share of
+the time that an engine takes to compute its whole cache, since past that the engine would stand
+idle to save less work than it could have done. It is 0 where few prompts are continued within
+that whole time.
+"""
+
+import math
+from bisect import bisect_right
+from collections import OrderedDict, deque
+from itertools import takewhile
+
+from router.prompt.chain import WIDTH
+
+_PERCENTILE, _LEAST_S = 0.9, 1.0
+_MOST_OF_REFILL = 0.3
+_LEAST_CONTINUED = 0.25  # of the prompts
+_SAMPLES, _LEAST_SAMPLES = 256, 8
+_REMEMBERED = 50_000
+
+
+class Pauses:
+    """Of one model's long prompts, from every router."""
+
+    def __init__(self) -> None:
+        self.keep_s = 0.0
+        self.typical_tokens = 0.0  # a moving mean
+        self._ended_at: OrderedDict[int, float] = OrderedDict()  # by a fingerprint near the end
+        self._prompts = 0
+        # Each pause, after the number of prompts that had ended by then.
+        self._pauses: deque[tuple[int, float]] = deque([(0, math.inf)], _SAMPLES)
+
+    def arrived(self, chain: bytes, now: float) -> None:
+        marks = filter(self._ended_at.__contains__, memoryview(chain).cast("Q")[::-1])
+        if mark := next(marks, None):
+            self._pauses.append((self._prompts, now - self._ended_at.pop(mark)))
+
+    def ended(self, chain: bytes, tokens: int, now: float) -> None:
+        # Not the last fingerprint, since the next turn may render the answer's start otherwise.
+        self._ended_at[memoryview(chain[-2 * WIDTH :]).cast("Q")[0]] = now
+        if len(self._ended_at) > _REMEMBERED:
+            self._ended_at.popitem(last=False)
+        self._prompts += 1
+        self.typical_tokens += (tokens - self.typical_tokens) / min(self._prompts, _SAMPLES)
+
+    def learn(self, refill_s: float) -> None:
+        pauses = sorted(pause for _, pause in self._pauses)
+        usual_s = max(_LEAST_S, pauses[int(_PERCENTILE * len(pauses))])
+        keep_s = min(usual_s, _MOST_OF_REFILL * refill_s)
+        least = max(_LEAST_SAMPLES, _LEAST_CONTINUED * (self._prompts - self._pauses[0][0]))
+        self.keep_s = keep_s if bisect_right(pauses, refill_s) >= least else 0
+
+    def pausing(self, now: float) -> int:
+        """Conversations that are between turns, and whose blocks are still being kept."""
+        since = now - self.keep_s
+        return sum(1 for _ in takewhile(since.__lt__, reversed(self._ended_at.values())))
