@@ -93,7 +93,7 @@ async def test_aliases_limits_and_the_secret_change_and_what_cannot_is_named(sta
         assert named in router.app.edits.problem and named in caplog.text
         assert await router.metric("config_stale") == 1 and await sdks.call("chat", model="chat")
 
-    tenants._source = replace(tenants._source, env={})  # so that the file's secret counts
+    watcher._source = replace(tenants._source, env={})  # so that the file's secret counts
     await edit(router, previous_salt_secret=SECRET)
     following = await sdks.call("responses", previous_response_id=stored.id)
     await edit(router, previous_salt_secret=None)

@@ -1,137 +1,160 @@
-"""Simulated agents in a closed loop, as their histories overflow the caches."""
+"""Simulated agents in a closed loop, against the best peer rule, as histories overflow the caches."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import cache
 from itertools import product
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Annotated, Any, NamedTuple
 
 import typer
 from matplotlib.figure import Figure
 
-from router.lab.display import number, percent, print_table
+from router.lab.display import number, print_table
+from router.lab.engine.profiles import PROFILES
 from router.lab.simulation.baselines import PEER_RULES
 from router.lab.simulation.closed_loop import run_agents
 from router.lab.simulation.setup import Setup
-from router.lab.workloads.agent_tasks import ClosedLoop, coding_task
+from router.lab.traces.reading import read_trace
+from router.lab.workloads.agent_tasks import AGENT_KINDS, ClosedLoop, Task, recorded_task
 from router.lab.workloads.generators import Size
-from router.routing.patience import LONGEST_S, STREAM_S
+from router.routing.patience import LONGEST_S
 
-TINY = ["--replicas 1 --seeds 1 --seconds 60 --times 1 --times 2 --rule product --jobs 1"]
+TINY = ["--gpu h100-8b --replicas 1 --tier 0 --times 2 --seconds 200 --rule product --jobs 1"]
 
-FIT = 10  # agents for each replica. With more, and no hold, turns a second fall.
-TIMES = (0.6, 1, 1.5, 2, 4)
-LONG, SHORT, OFF, PEER = (
-    f"Holds up to {LONGEST_S:g} s",
-    f"Holds up to {STREAM_S:g} s",
-    "No hold",
-    "Best peer rule",
-)
-
-_HOLDS_S = {LONG: LONGEST_S, SHORT: STREAM_S, OFF: 0}
-_COLOURS = {LONG: "#d9772b", SHORT: "#e3b04b", OFF: "#3d6fa5", PEER: "#6b7785"}
-
-Answers = list[dict[str, Any]]  # one for each seed
+# The cache that one agent needs. With more agents than fit, and no hold, reuse falls.
+TOKENS_EACH = 54_750
 
 
 class Cell(NamedTuple):
-    name: str  # of one of our holds, or of a peer's rule
-    times: float
-    seed: int
-    replicas: int
-    seconds: float
+    agents: str = "paced"  # a built-in kind, or a trace's path
+    gpu: str = "h100-8b"
+    tier: int = 0  # times the GPU's cache
+    times: float = 2  # as many agents as fit
+    replicas: int = 4
+    seed: int = 1
+    seconds: float = 3000
+    routers: int = 1
+    policy: str = "warm"
+    hold_s: float = LONGEST_S
 
 
-def run(cell: Cell) -> dict[str, Any]:
-    policy = "warm" if cell.name in _HOLDS_S else cell.name
-    setup = Setup(cell.replicas, policy, longest_hold_s=_HOLDS_S.get(cell.name, 0), seed=cell.seed)
-    agents = round(cell.times * FIT * cell.replicas)
-    return run_agents(setup, ClosedLoop(agents, coding_task(Size(0)), cell.seconds, seed=cell.seed))
+Answer = dict[str, Any]
+Pair = tuple[Answer, Answer]  # ours, and the best peer rule's
 
 
-def rate(answers: Answers) -> float:
-    return fmean(answer["turns_per_s"] for answer in answers)
+@cache
+def task_of(agents: str) -> Task:
+    if agents in AGENT_KINDS:
+        return AGENT_KINDS[agents](Size(0))
+    return recorded_task(read_trace(Path(agents)))
 
 
-def row(name: str, answers: Answers, peak: float) -> list[object]:
-    def mean(read: Callable[[dict[str, Any]], float | None]) -> float:
-        return fmean(read(answer) or 0 for answer in answers)
-
-    rates = [answer["turns_per_s"] for answer in answers]
-    return [
-        *(name, answers[0]["agents"], f"{fmean(rates):.1f} ({min(rates):.1f}-{max(rates):.1f})"),
-        *(percent(fmean(rates) / peak), percent(mean(lambda a: a["token_reuse"]))),
-        *(
-            number(mean(lambda a, p=p: a["first_token_ms"][p]) / 1000, 1)
-            for p in ("p50", "p90", "p99")
-        ),
-        number(max(answer["longest_hold_s"] for answer in answers)),
-        *(number(mean(lambda a, p=p: a["task_s"][p])) for p in ("p50", "p99")),
-        sum(answer["refused"] for answer in answers),
-    ]
+def run(cell: Cell) -> Answer:
+    engine = PROFILES[cell.gpu]
+    engine = replace(engine, block_tokens=512, offload_tokens=cell.tier * engine.cache_tokens)
+    setup = Setup(cell.replicas, cell.policy, engine=engine, longest_hold_s=cell.hold_s)
+    fit = cell.replicas * max(engine.cache_tokens, engine.offload_tokens) / TOKENS_EACH
+    loop = ClosedLoop(round(cell.times * fit), task_of(cell.agents), cell.seconds, seed=cell.seed)
+    answer = run_agents(replace(setup, routers=cell.routers, seed=cell.seed), loop)
+    print(*cell[1:], answer["turns_per_s"], file=sys.stderr)
+    return answer
 
 
-def plot(lines: dict[str, list[Answers]], replicas: int, path: Path) -> None:
-    figure = Figure(figsize=(7.5, 4.1), layout="constrained")
-    axes = figure.subplots()
-    for name, points in lines.items():
-        agents, rates = [answers[0]["agents"] for answers in points], list(map(rate, points))
-        label = name if name == PEER else f"warmroute, {name.lower()}"
-        axes.plot(agents, rates, "o-", color=_COLOURS[name], label=label, markersize=4)
-    axes.axvline(FIT * replicas, color="black", linewidth=0.8, linestyle=":")
-    axes.annotate(" histories overflow the caches", (FIT * replicas, 0.3), size=9)
-    axes.set_title(f"Turns a second on {replicas} replicas, simulated", loc="left")
-    axes.set(xlabel="Agents", xlim=(0, None), ylim=(0, None))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside lower center", ncols=2, fontsize=9)
+def rivals(cell: Cell, rules: Iterable[str]) -> list[Cell]:
+    """A peer always gets one router, which sees everything."""
+    return [cell._replace(policy=rule, routers=1, hold_s=0) for rule in rules]
+
+
+def ratios(pairs: Iterable[Pair]) -> list[float]:
+    return [ours["turns_per_s"] / peer["turns_per_s"] for ours, peer in pairs]
+
+
+def gain(pairs: list[Pair]) -> str:
+    found = ratios(pairs)
+    return f"{geometric_mean(found):.2f} ({min(found):.2f}-{max(found):.2f})"
+
+
+def first_tokens(answers: Iterable[Answer]) -> str:
+    times = [answer["first_token_ms"] for answer in answers]
+    means = (fmean(each[rank] for each in times) / 1000 for rank in ("p50", "p90", "p99"))
+    return " / ".join(number(seconds, seconds < 10) for seconds in means)
+
+
+def plot(found: dict[Cell, Pair], path: Path) -> None:
+    figure = Figure(figsize=(8.5, 3.8), layout="constrained")
+    tiers = sorted({cell.tier for cell in found})
+    panels = figure.subplots(1, len(tiers), sharey=True, squeeze=False)[0]
+    for axes, tier in zip(panels, tiers, strict=True):
+        for gpu in dict.fromkeys(cell.gpu for cell in found):
+            points: defaultdict[float, list[Pair]] = defaultdict(list)
+            for cell, pair in found.items():
+                if (cell.gpu, cell.tier) == (gpu, tier):
+                    points[cell.times].append(pair)
+            gains = [geometric_mean(ratios(pairs)) for pairs in points.values()]
+            axes.plot(list(points), gains, "o-", label=gpu, markersize=4)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_title(f"A CPU tier of {tier} times the cache" if tier else "No CPU tier", size=10)
+        axes.set_xlabel("Sessions, in multiples of what fits")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].legend(frameon=False)
+    figure.suptitle("Turns a second over the best peer rule, simulated", x=0.01, ha="left")
     figure.savefig(path, dpi=110)
 
 
 def main(
-    replicas: int = 8,
-    seeds: int = 3,
-    seconds: float = ClosedLoop.seconds,
-    times: Annotated[
-        list[float] | None, typer.Option(help="The agents that fit, times this.")
-    ] = None,
-    rule: Annotated[list[str] | None, typer.Option(help="Only this peer rule.")] = None,
-    picture: Annotated[Path | None, typer.Option(help="Where to save the plot.")] = None,
-    brief: Annotated[bool, typer.Option(help="Compare only at once and twice the fit.")] = False,
+    agents: Annotated[str, typer.Option(help="A trace of sessions, paced or quick.")] = "paced",
+    gpu: list[str] = list(PROFILES),
+    tier: Annotated[list[int], typer.Option(help="Times the GPU's cache.")] = [0, 4],
+    times: Annotated[list[float], typer.Option(help="As many as fit.")] = [1, 2, 3],
+    replicas: list[int] = [4, 16],
+    routers: list[int] = [1, 2],
+    hold: Annotated[list[float], typer.Option(help="In seconds.")] = [LONGEST_S],
+    rule: Annotated[list[str], typer.Option(help="A peer's.")] = list(PEER_RULES),
+    first_seed: int = 1,
+    seeds: Annotated[int, typer.Option(help="For each fleet; no two fleets share one.")] = 1,
+    seconds: float = Cell().seconds,
+    picture: Annotated[Path | None, typer.Option(help="Where to plot the first hold.")] = None,
     jobs: int = 2,
 ) -> None:
-    loads, rules = times or TIMES, rule or list(PEER_RULES)
-    found: dict[tuple[str, float], Answers] = {}
+    fleets = enumerate(product(gpu, tier, times, replicas, range(seeds)), first_seed)
+    cells = [
+        Cell(agents, *fleet[:4], seed, seconds, count, hold_s=hold_s)
+        for (seed, fleet), count, hold_s in product(fleets, routers, hold)
+    ]
+    runs = list(dict.fromkeys(each for cell in cells for each in (cell, *rivals(cell, rule))))
+    runs.sort(key=lambda cell: -cell.replicas)  # so that no long run starts last
     with ProcessPoolExecutor(jobs) as pool:
-        for load, name in product(loads, (*_HOLDS_S, *rules)):
-            if brief and (name == OFF or (name != LONG and load not in (1, 2))):
-                continue
-            # The limit changes nothing in a run that held no turn.
-            if name == SHORT and not any(a["longest_hold_s"] for a in found[LONG, load]):
-                found[name, load] = found[LONG, load]
-            else:
-                cells = [Cell(name, load, seed, replicas, seconds) for seed in range(1, seeds + 1)]
-                found[name, load] = list(pool.map(run, cells))
-            print(f"{name}, {load:g} times: {rate(found[name, load]):.2f}", file=sys.stderr)
-    peak = max(map(rate, found.values()))
-    rows, lines = [], defaultdict[str, list[Answers]](list)
-    for load in loads:
-        best = max(rules, key=lambda name: rate(found[name, load]) if (name, load) in found else 0)
-        for name in (*_HOLDS_S, best):
-            if answers := found.get((name, load)):
-                rows.append(row(name, answers, peak))
-                lines[name if name in _HOLDS_S else PEER].append(answers)
-    print_table(
-        [
-            *("", "Agents", "Turns a second", "Of the peak", "Token reuse", "First token p50, s"),
-            *("p90", "p99", "Longest hold, s", "Task p50, s", "p99", "Refused"),
-        ],
-        rows,
-    )
+        answers = dict(zip(runs, pool.map(run, runs), strict=True))
+    found = {
+        cell: (
+            answers[cell],
+            max(map(answers.__getitem__, rivals(cell, rule)), key=lambda a: a["turns_per_s"]),
+        )
+        for cell in cells
+    }
+    rows = []
+    for key in product(hold, times, tier):
+        group = {c: pair for c, pair in found.items() if (c.hold_s, c.times, c.tier) == key}
+        by_gpu = ([pair for c, pair in group.items() if c.gpu == name] for name in gpu)
+        sides = map(first_tokens, zip(*group.values(), strict=True))
+        rows.append([*(f"{value:g}" for value in key), *map(gain, by_gpu), *sides])
+    headings = ["First token p50 / p90 / p99, s", "The peer's"]
+    print_table(["Longest hold, s", "Times the fit", "Tier", *gpu, *headings], rows)
+    crowded = {c: pair for c, pair in found.items() if c.times > 1 and c.hold_s == hold[0]}
+    if crowded:
+        print(f"With more than fit: {gain(list(crowded.values()))}")
+        for field in ("replicas", "routers"):
+            for value in sorted({getattr(cell, field) for cell in crowded}):
+                pairs = [pair for cell, pair in crowded.items() if getattr(cell, field) == value]
+                print(f"  {value} {field}: {gain(pairs)}")
+    print(f"Refused: {sum(answers[cell]['refused'] for cell in cells)}")
     if picture:
-        plot(lines, replicas, picture)
+        plot({cell: pair for cell, pair in found.items() if cell.hold_s == hold[0]}, picture)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from typing import Annotated, NamedTuple
 
 import typer
 from matplotlib.figure import Figure
-from router.routing.prices import LEAST_PRICE
 
 from router.lab.display import print_table
 from router.lab.engine.profiles import DEFAULT_ENGINE
@@ -29,7 +28,6 @@ from router.lab.simulation.world import World
 from router.lab.statistics import geometric_mean
 from router.lab.traces.reading import read_trace
 from router.lab.workloads.generators import WORKLOADS, Size, plan
-from router.routing.policies import Tuning
 
 TINY = ["--only unique --seeds 1 --jobs 1 --replicas 2 --requests 100"]
 
@@ -50,7 +48,6 @@ class Ratios(NamedTuple):
     peer: float
     pooled: float
     p99: float  # of first-token time, ours over the best peer rule's, at that rule's capacity
-    fixed: float  # over our own routing with the prices that version 0.1.0 had, and no hold
     least_load: float | None
     best_rule: str
     slo_s: float
@@ -99,16 +96,12 @@ def compare(cell: Cell) -> Ratios:
         for s in (warm, replace(warm, policy=best_rule))
     )
     our_p99, their_p99 = (summarise(run, slo)["first_token_ms"]["p99"] for run in runs)
-    prices = Tuning(in_flight_cost=LEAST_PRICE, stall_cost=LEAST_PRICE)
-    fixed = capacity(
-        replace(warm, tuning=prices, longest_hold_s=0), arrivals, slo, ours, RESOLUTION
-    )
     least_load = None
     if cell.workload == "unique":
         least_load = ours / capacity(
             replace(warm, policy="least-load"), arrivals, slo, ours, RESOLUTION
         )
-    ratios = ours / best, ours / pooled, our_p99 / their_p99, ours / fixed
+    ratios = ours / best, ours / pooled, our_p99 / their_p99
     return Ratios(*ratios, least_load, best_rule, slo.first_token_s)
 
 
@@ -158,7 +151,7 @@ def main(
     with ProcessPoolExecutor(jobs) as pool:
         for cell, ratios in zip(in_order, pool.map(compare, in_order), strict=True):
             ratios_of[cell] = ratios
-            figures = (f"{ratio:.2f}" for ratio in ratios[:4])
+            figures = (f"{ratio:.2f}" for ratio in ratios[:3])
             print(Path(cell.workload).stem, *cell[1:4], *figures, ratios.best_rule, file=sys.stderr)
     found = [ratios_of[cell] for cell in cells]
     pairs = groupby(zip(cells, found, strict=True), lambda pair: Path(pair[0].workload).stem)
@@ -166,10 +159,10 @@ def main(
     rows = []
     for name, group in {**results, "all": found}.items():
         rules = [ratios.best_rule for ratios in group]
-        spans = (span([float(r[n] or 0) for r in group]) for n in range(4))
+        spans = (span([float(r[n] or 0) for r in group]) for n in range(3))
         slo_s = max(ratios.slo_s for ratios in group)
         rows.append([name, *spans, max(rules, key=rules.count), f"{slo_s:g}"])
-    headings = ["Over the best peer rule", "Over pooled", "p99 first token", "Over fixed prices"]
+    headings = ["Over the best peer rule", "Over pooled", "p99 first token"]
     print_table(["", *headings, "Most often best", "Longest SLO, s"], rows)
     if unique := [ratios.least_load for ratios in found if ratios.least_load]:
         print(f"Over least-load on unique prompts: {span(unique)}")

@@ -18,16 +18,17 @@ from router.fleet.fleet import Fleet
 from router.fleet.model_list import list_of
 from router.fleet.server import Endpoint
 from router.hints.format import encode
+from router.hints.outbox import Outbox
 from router.hints.sharing import Sharing
 from router.lab.display import print_table
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.statistics import percentile
 from router.lab.workloads.generators import Size, chat
 from router.prompt.chain import STRIDE
-from router.routing.dispatch import Dispatcher, QueueLimits
+from router.routing.job import Job
 from router.routing.placement import Lease, Placer
 from router.routing.policies import Tuning
-from router.routing.queue import Job
+from router.routing.scheduler import QueueLimits, Scheduler
 from router.telemetry.metrics import Metrics
 from tests.rig.redis import RedisServer
 
@@ -36,18 +37,19 @@ TINY = ["--replicas 2"]
 CACHE_TOKENS, TIMED = 460_800, 3000
 
 
-def view_of(replicas: int, settings: Settings) -> tuple[Fleet, Dispatcher, Sharing]:
+def view_of(replicas: int, settings: Settings) -> tuple[Fleet, Scheduler, Sharing]:
     """A router's state for a fleet that is never contacted."""
-    fleet = Fleet(settings, Placer("warm", Tuning()), time.monotonic)
+    outbox = Outbox((metrics := Metrics()).hints)
+    fleet = Fleet(settings, Placer("warm", Tuning(), listener=outbox), time.monotonic)
     names = [f"pool/vllm-7d9f8c6b5-{n:05}" for n in range(replicas)]
     fleet.set_endpoints(
         "", [Endpoint(name, "http://127.0.0.1:1", cache_tokens=CACHE_TOKENS) for name in names]
     )
     for server in fleet.servers.values():
         server.note_models(list_of({"id": "m"}), hidden=False)
-        server.note_up(0, joins_busy_fleet=False)
-    dispatcher = Dispatcher(fleet.placer, QueueLimits(max_requests=0), fleet.candidates)
-    return fleet, dispatcher, Sharing(settings, fleet, dispatcher, Metrics())
+        server.note_up()
+    scheduler = Scheduler(fleet.placer, fleet, QueueLimits(max_requests=0))
+    return fleet, scheduler, Sharing(settings, fleet, scheduler, outbox, metrics)
 
 
 async def measure(replicas: int, redis: RedisServer) -> list[str]:
@@ -55,7 +57,7 @@ async def measure(replicas: int, redis: RedisServer) -> list[str]:
     workload = chat(Random(1), Size(replicas * CACHE_TOKENS, working_set=0.3))
     next(workload)
     before = megabytes(os.getpid())
-    fleet, dispatcher, sharing = view_of(replicas, settings)
+    fleet, scheduler, sharing = view_of(replicas, settings)
     task = asyncio.create_task(sharing.run())
     in_flight: list[Lease] = []
 
@@ -64,9 +66,9 @@ async def measure(replicas: int, redis: RedisServer) -> list[str]:
         for index, request in enumerate(islice(workload, count)):
             job = Job(arrivals_of([request], STRIDE)[0].prompt)
             began = time.perf_counter()
-            lease = dispatcher.submit(job, 0)
+            lease = scheduler.submit(job, 0)
             seconds.append(time.perf_counter() - began)
-            assert lease
+            assert isinstance(lease, Lease)
             lease.prefilled()
             in_flight.append(lease)
             if len(in_flight) > 4 * replicas:

@@ -17,7 +17,7 @@ from router.lab.bench.summary import Summary, summarise
 from router.lab.display import number, percent, print_table, progress
 from router.lab.engine.replica import MODEL
 from router.lab.engine.scheduler import EngineSpec
-from router.lab.workloads.agent_tasks import ClosedLoop, coding_task
+from router.lab.workloads.agent_tasks import ClosedLoop, paced_task
 from router.lab.workloads.generators import Size, plan
 from router.lab.workloads.words import write_tokenizer
 
@@ -28,7 +28,8 @@ SIZE = Size(REPLICAS * SPEC.cache_tokens, prompt_tokens=2000, output_tokens=12, 
 
 AGENTS, AGENT_REPLICAS = 28, 2  # about twice as many as fit
 AGENT_SPEC = replace(SPEC, cache_tokens=20_000, prefill_tokens_per_s=8000)
-AGENT_TASK = coding_task(Size(0, prompt_tokens=1200, output_tokens=6), turns=(14, 26))
+# They pause as recorded coding sessions do, at a pace to suit these small caches.
+AGENT_TASK = paced_task(Size(0, prompt_tokens=1200, output_tokens=6), turns=(14, 26), pace=0.02)
 
 
 def run_demo(seconds: float, keep: bool) -> int:
@@ -89,7 +90,7 @@ def _compare_agents(tokenizer: Path, seconds: float) -> dict[str, Summary]:
             stack.enter_context(processes.router(replicas[side :: len(sides)], *flags)).url
             for side, flags in enumerate(sides.values())
         ]
-        runs = asyncio.run(_play_agents(urls, ClosedLoop(AGENTS, AGENT_TASK, seconds, think_s=0.3)))
+        runs = asyncio.run(_play_agents(urls, ClosedLoop(AGENTS, AGENT_TASK, seconds)))
     summaries = [summarise(results) for results, _ in runs]
     print_table(
         ["", *sides],
