@@ -96,7 +96,7 @@ async def measure(replicas: int, redis: RedisServer) -> list[str]:
 
     batches = []
     take = sharing.outbox.take
-    sharing.outbox.take = lambda: (batches.append(take()), batches[-1])[1]  # type: ignore[method-assign, func-returns-value]
+    sharing.outbox.take = lambda line: (batches.append(take(line)), batches[-1])[1]  # type: ignore[method-assign, func-returns-value]
     seconds = await route(TIMED)
     encoded = [encode(batch) for batch in batches]
     began = time.perf_counter()
