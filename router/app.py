@@ -14,6 +14,7 @@ import aiohttp
 from router.admin import fleet_view
 from router.admin.app import Admin
 from router.admin.gauges import export_gauges
+from router.admin.scaling import Scaling
 from router.admin.status.page import StatusPage
 from router.admin.status.parts import Parts
 from router.api.surface import Surface
@@ -135,9 +136,15 @@ class Router:
         self.picker = None if settings.picker.port is None else self._picker(key)
 
         attempts = self.forwarder.attempts
+        self.scaling = Scaling(fleet, scheduler)
         parts = Parts(
-            *(settings, fleet, decider, scheduler, self.sharing, self.watches, self.usage_log),
-            *(self.edits, readiness.why_not, lambda: [a.reply.record for a in attempts]),
+            *(settings, fleet, decider, scheduler, self.scaling, self.sharing, self.watches),
+            *(
+                self.usage_log,
+                self.edits,
+                readiness.why_not,
+                lambda: [a.reply.record for a in attempts],
+            ),
         )
         self.status = StatusPage(parts)
         export_gauges(metrics, parts, self.status.engines)
@@ -254,7 +261,15 @@ class Router:
         self._spawn(self.tokenizers.run(http))
         self._spawn(self._transfer_canary.run(http))
         self._spawn(follow_provider(self.tenants.signing_keys))
-        always = fleet, watchdog, self.transfers, self.status, self.waiting, self.edits
+        always = (
+            fleet,
+            watchdog,
+            self.transfers,
+            self.status,
+            self.waiting,
+            self.edits,
+            self.scaling,
+        )
         optional = self.sharing, self.limit_sharing, self.usage_log
         for part in (*always, *optional, self._tls, self._upstream_tls, *self.watches):
             if part is not None:

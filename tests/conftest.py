@@ -130,3 +130,10 @@ def long_pauses(monkeypatch):
     monkeypatch.setattr("router.routing.pauses._LEAST_S", 1000)
     monkeypatch.setattr("router.routing.engine_stats.EngineStats.refill_s", 1e6)
     monkeypatch.setattr("router.routing.scheduler._LEARN_EVERY_S", 0)
+
+
+@pytest.fixture
+def no_room(monkeypatch):
+    """Every request is held for as long as it may be."""
+    monkeypatch.setattr("router.routing.scheduler.SHORT", 0)
+    monkeypatch.setattr("router.routing.scheduler.Scheduler._with_room", lambda *_: ())

@@ -12,7 +12,7 @@ import yaml
 from router.config.settings import Settings
 from router.lab import processes
 from tests.rig import ROOT
-from tests.rig.programs import program
+from tests.rig.nginx import start_nginx
 from tests.rig.stack import CHAT, MODEL, SECRET, TENANTS, TOKEN, chat, key, open_stream, until
 
 
@@ -49,16 +49,7 @@ async def test_the_nginx_example_streams_passes_hang_ups_and_hides_the_tenant_he
     site = site.replace("listen 443", f"listen 127.0.0.1:{port}").replace(
         "/etc/nginx/tls", str(tmp_path)
     )
-    folders = "".join(
-        f"{kind}_temp_path {tmp_path}/{kind};"
-        for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    (config := tmp_path / "nginx.conf").write_text(
-        f"user root; daemon off; master_process off; pid {tmp_path}/pid; events {{}} "
-        f"http {{ access_log off; {folders}\n{site} }}"
-    )
-    stack.enter_context(processes.child([program("nginx"), "-e", "stderr", "-c", config]))
-    await until((tmp_path / "pid").exists)
+    await start_nginx(stack, tmp_path, site)
 
     url, trust = (
         f"https://127.0.0.1:{port}",

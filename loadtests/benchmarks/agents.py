@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from matplotlib.figure import Figure
 
+from router.decision.patience import LONGEST_S
 from router.lab.display import number, print_table
 from router.lab.engine.profiles import PROFILES
 from router.lab.simulation.baselines import PEER_RULES
@@ -22,7 +23,6 @@ from router.lab.simulation.setup import Setup
 from router.lab.traces.reading import read_trace
 from router.lab.workloads.agent_tasks import AGENT_KINDS, ClosedLoop, Task, recorded_task
 from router.lab.workloads.generators import Size
-from router.routing.patience import LONGEST_S
 
 TINY = ["--gpu h100-8b --replicas 1 --tier 0 --times 2 --seconds 200 --rule product --jobs 1"]
 
@@ -82,7 +82,7 @@ def gain(pairs: list[Pair]) -> str:
 def first_tokens(answers: Iterable[Answer]) -> str:
     times = [answer["first_token_ms"] for answer in answers]
     means = (fmean(each[rank] for each in times) / 1000 for rank in ("p50", "p90", "p99"))
-    return " / ".join(number(seconds, seconds < 10) for seconds in means)
+    return " / ".join(number(seconds, int(seconds < 10)) for seconds in means)
 
 
 def plot(found: dict[Cell, Pair], path: Path) -> None:

@@ -15,6 +15,8 @@ from huggingface_hub import snapshot_download
 
 from loadtests.benchmarks.common import RUNNING_FLEET, config_flags, routers, scratch
 from loadtests.benchmarks.other_routers import peer, peers
+from router.decision.patience import LONGEST_S
+from router.decision.patience import UNKNOWN_STREAM_S as STREAM_S
 from router.lab.bench import client
 from router.lab.bench.agents import play_agents, sdk_turns
 from router.lab.bench.summary import summarise
@@ -25,7 +27,6 @@ from router.lab.simulation.setup import Setup
 from router.lab.workloads.agent_tasks import ClosedLoop, Step, coding_task
 from router.lab.workloads.generators import Size
 from router.prompt.chain import STRIDE
-from router.routing.patience import LONGEST_S, STREAM_S
 from tests.rig import vllm
 
 TINY = ["--only warmroute:1:2 --only programs:1:2 --seconds 3"]

@@ -24,6 +24,14 @@ def export_gauges(metrics: Metrics, parts: Parts, engines: Engines) -> None:
     _export_fleet(metrics, parts.fleet, scheduler.queue)
     _export_savings(metrics, engines)
     _export_front_door(metrics, parts)
+    gauges(
+        "replicas_needed", "The servers that its traffic needs, on all routers. Scale on this.",
+        ("model",), lambda: [((m,), needed) for m, (_, needed) in parts.scaling.by_model().items()],
+    )  # fmt: skip
+    gauges(
+        "replicas_serving", "The servers that it has.",
+        ("model",), lambda: [((m,), up) for m, (up, _) in parts.scaling.by_model().items()],
+    )  # fmt: skip
     gauge("requests_in_flight", "Requests inside this router.", lambda: decider.limits.in_flight)
     gauge("buffered_bytes", "Request bodies held in memory.", lambda: decider.buffers.bytes)
     gauges(

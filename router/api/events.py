@@ -5,6 +5,8 @@ import re
 from router.api.routes import Api
 
 KEEP_ALIVE = b": keep-alive\n\n"
+KEEP_ALIVE_EVENT = b'event: keepalive\ndata: {"type":"keepalive","sequence_number":0}\n\n'
+PING = b'event: ping\ndata: {"type":"ping"}\n\n'
 
 _COMMENTS = re.compile(rb"(?::[^\n]*\n|\r?\n)*")
 # Generated text holds no raw line break, so it cannot pose as the start of an event.

@@ -31,7 +31,6 @@ from router.config.tenants import (
 )
 from router.config.tls import TlsSettings, UpstreamTlsSettings
 from router.config.transfers import HostAndPort, TransferSettings
-from router.routing.patience import Patience
 from router.routing.policies import PolicyName, Tuning
 from router.routing.scheduler import QueueLimits
 from router.routing.splitting import Role
@@ -138,7 +137,7 @@ class RoutingSettings(Section):
 
 
 class QueueSettings(Section):
-    max_requests: NonNegativeInt = QueueLimits.max_requests
+    max_requests: NonNegativeInt | None = QueueLimits.max_requests
     max_wait_s: PositiveFloat | None = QueueLimits.max_wait_s
     late_after_s: PositiveFloat = QueueLimits.late_after_s
     backlog_s: NonNegativeFloat = QueueLimits.backlog_s
@@ -148,8 +147,13 @@ class QueueSettings(Section):
     def limits(self) -> QueueLimits:
         return QueueLimits(**self.model_dump(exclude={"max_hold_s"}))
 
-    def patience(self) -> Patience:
-        return Patience(self.max_hold_s, self.max_wait_s)
+    def bounds(
+        self, own_hold_s: float | None, own_wait_s: float | None
+    ) -> tuple[float | None, float | None]:
+        """A tenant's longest hold and wait. The common bound on waiting does not cut its own hold."""
+        if own_hold_s is None:
+            return self.max_hold_s, own_wait_s or self.max_wait_s
+        return own_hold_s, own_wait_s or (self.max_wait_s and self.max_wait_s + 2 * own_hold_s)
 
 
 class HealthSettings(Section):

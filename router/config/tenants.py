@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     IPvAnyNetwork,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -68,6 +69,8 @@ class TenantTerms(Section):
     weight: PositiveFloat = 1.0
     priority: Literal["high", "normal", "low"] = "normal"
     max_in_flight: PositiveInt | None = None
+    max_wait_s: PositiveFloat | None = None  # these two replace the queue's
+    max_hold_s: NonNegativeFloat | None = None
     requests_per_minute: _Limit | None = None
     tokens_per_minute: _Limit | None = None
 

@@ -16,14 +16,35 @@ from router.telemetry.record import CLIENT_GONE
 from router.tenancy import response_ids
 from router.tenancy.directory import Caller
 
+SDK_RETRIES = 2
+
 
 class Decision:
     """A front end sends `body_parts()` to `server`, tells the decision what it observes, and calls
     `settle` on every ending. Nothing else releases a lease, a body or a place in a limit."""
 
-    __slots__ = ("_is_settled", "_limits", "body", "caller", "failures", "follow_on", "job",
-                 "lease", "leases", "may_transfer", "on_accepted", "on_unknown_name", "parsed", "request",
-                 "response_id", "server", "tried")  # fmt: skip
+    __slots__ = (
+        "_is_settled",
+        "_limits",
+        "body",
+        "caller",
+        "failures",
+        "follow_on",
+        "is_committed",
+        "job",
+        "lease",
+        "leases",
+        "may_transfer",
+        "on_accepted",
+        "on_unknown_name",
+        "on_wait_over",
+        "parsed",
+        "request",
+        "response_id",
+        "server",
+        "spare_tries",
+        "tried",
+    )  # fmt: skip
 
     # Set by the phases, in this order.
     parsed: ParsedBody
@@ -47,6 +68,10 @@ class Decision:
         # Takes over a request that runs on in the background, and closes its account when it ends.
         self.follow_on: Callable[[Decision], None] | None = None
         self.response_id = ""  # of the current attempt's response
+        # Set once it has waited, and called when its answer begins or it ends.
+        self.on_wait_over: Callable[[], None] | None = None
+        # After our keep-alive, the client has status 200 and will not retry, so we do it instead.
+        self.is_committed, self.spare_tries = False, SDK_RETRIES
 
     def take(self, lease: Lease, server: Server) -> None:
         """Makes this the place for the next attempt."""
@@ -97,6 +122,8 @@ class Decision:
 
     def answer_began(self) -> None:
         """No retry is possible now, so the body is no longer needed."""
+        if self.on_wait_over:
+            self.on_wait_over()
         self.body.release()
 
     def saw_first_token(self) -> None:
@@ -122,6 +149,8 @@ class Decision:
         if self._is_settled:
             return
         self._is_settled = True
+        if self.on_wait_over:
+            self.on_wait_over()
         record, now = self.request.record, time.monotonic()
         may_run_on = self.response_id and record.status in (200, 502, CLIENT_GONE)
         if self.follow_on and may_run_on and record.reported_tokens is None:

@@ -20,9 +20,10 @@ class Request(msgspec.Struct):
     record: Record
     client_address: str | None = None
     response_id: str = ""  # the one in the path
-    # Opens the client's stream if need be, and sends it a comment. None if the front end cannot.
-    keep_alive: Callable[[], Awaitable[None]] | None = None
+    # Opens the client's stream if need be, and sends it these bytes. None if the front end cannot.
+    keep_alive: Callable[[bytes], Awaitable[None]] | None = None
     on_identified: Callable[[], None] | None = None
+    may_be_direct: bool = False  # its connection shows no sign of a proxy
     subset: Subset | None = None
     reserved: tuple[int, int] | None = None  # the second, and the tokens of its tenant's limit
 

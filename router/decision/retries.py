@@ -25,6 +25,7 @@ Cause = Literal["refused", "unreachable", "reset", "stale", "timeout", "frozen",
 Decline = Literal["refused", "busy", "not_served", "too_long"]
 
 _SERVER_FAULTS = (500, 502, 503, 504)
+_SDKS_RETRY = (408, 409, 429)  # and every 5xx
 _MOST_DECLINES = 8
 _BUSY = re.compile(rb"currently busy|backlog limit|try again later", re.IGNORECASE)
 _TOO_LONG = re.compile(rb"maximum context length|maximum model length|max_model_len")
@@ -91,6 +92,15 @@ class Retries:
         ) and not decision.body.is_dropped
         if cause not in ("refused", "unreachable") or not may_wait or self._candidates(decision):
             return False
+        await self._waiting.place_again(decision)
+        return True
+
+    async def absorb(self, decision: Decision, cause: Cause | None, status: int) -> bool:
+        """Retries what an SDK would have, for a client that our keep-alive has told 200."""
+        is_passing = cause != "shutdown" and (cause or status >= 500 or status in _SDKS_RETRY)
+        if not (is_passing and await self._waiting.back_off(decision)):
+            return False
+        self._metrics.retries["absorbed",] += 1
         await self._waiting.place_again(decision)
         return True
 

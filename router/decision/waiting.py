@@ -5,13 +5,14 @@ There is one wait, whatever the scheduler's reason: no replica, no cache room, o
 
 import asyncio
 import contextlib
-import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from router.api.errors import ApiError
 from router.config.settings import QueueSettings
 from router.decision.decision import Decision
+from router.decision.hang_ups import NOTHING_LEARNT, HangUps
+from router.decision.patience import KEEP_ALIVE_S, Limits, is_sdk, keep_alive_for, patience_of
 from router.fleet.fleet import Fleet
 from router.prompt.chain import Prompt
 from router.routing.constraint import Constraint
@@ -20,10 +21,8 @@ from router.routing.placement import Lease
 from router.routing.queue import Answer
 from router.routing.scheduler import Scheduler
 
-# The Python SDKs send the first, and the TypeScript ones the second.
-TIMEOUT_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")
-KEEP_ALIVE_S = 15.0
-
+_ESTIMATE_ERROR = 1.1  # of a prompt's length, where it was not tokenized whole
+_BACK_OFF_S = 1.0
 _QUICK_TICK_S = 0.001  # after a longer tick, the next waits for its turn
 _REFUSALS = {
     "queue_full": (429, "Too many requests are waiting: the router's queue is full."),
@@ -39,7 +38,7 @@ class Waiting:
     ) -> None:
         """`changed` is set by the placer's `on_change`."""
         self._fleet, self._scheduler, self._changed = fleet, scheduler, changed
-        self._patience = settings.patience()
+        self._settings, self._hang_ups = settings, HangUps()
         self.awaits_replicas = settings.wait_for_replica_s > 0  # for scaling from zero
         self._has_jobs = asyncio.Event()
         self._is_closed = False
@@ -54,14 +53,28 @@ class Waiting:
                 answer = scheduler.place(job, candidates, time.monotonic())
                 decision.take(answer, self._fleet.server_of[answer.replica])
                 return answer
-        elif scheduler.may_hold and not decision.leases:
-            streams = decision.parsed.stream and request.keep_alive is not None
-            timeout_s = client_timeout_s(request.headers)
-            job.max_hold_s = self._patience.longest_hold_s(timeout_s, streams=streams)
+        elif not decision.leases:
+            self._bound(decision)
         answer = scheduler.submit(job, time.monotonic())
         if isinstance(answer, Lease):
             decision.take(answer, self._fleet.server_of[answer.replica])
         return answer
+
+    def _bound(self, decision: Decision) -> None:
+        """Sets how long its job may wait."""
+        job, parsed, request = decision.job, decision.parsed, decision.request
+        caller, prompt = decision.caller, job.prompt
+        max_hold_s, job.max_wait_s = self._settings.bounds(caller.max_hold_s, caller.max_wait_s)
+        learnt, job.waited_s = self._hang_ups.recall(decision, request.record.started_at)
+        # A refusal for length has to come with its status, since that makes an agent compact.
+        tokens = int(prompt.tokens * (1 if prompt.exact else _ESTIMATE_ERROR))
+        if self._scheduler.may_hold and not self._fleet.is_too_long(
+            job.constraint.model, tokens + parsed.max_output_tokens
+        ):
+            streams = parsed.stream and request.keep_alive is not None
+            job.max_hold_s = patience_of(request, streams, max_hold_s, learnt).hold_s
+            if job.max_wait_s:
+                job.max_hold_s = min(job.max_hold_s, job.max_wait_s / 2)
 
     async def wait(self, decision: Decision, answer: Answer | None) -> None:
         while True:
@@ -75,10 +88,18 @@ class Waiting:
             answer = self._scheduler.submit(decision.job, time.monotonic())
 
     async def place_again(self, decision: Decision) -> None:
-        """For a request whose last replica has refused its connection."""
+        """For a request that its replicas have turned away."""
         decision.job.max_hold_s = 0
         if not isinstance(answer := self.submit(decision), Lease):
             await self.wait(decision, answer)
+
+    async def back_off(self, decision: Decision) -> bool:
+        """Pauses as an SDK does between tries. False if the client can retry, or has no try left."""
+        if not (decision.is_committed and decision.spare_tries) or self._is_closed:
+            return False
+        decision.spare_tries -= 1
+        await asyncio.sleep(_BACK_OFF_S)
+        return not decision.body.is_dropped
 
     async def until(
         self, decision: Decision, model: str, is_ready: Callable[[], bool], streams: bool
@@ -125,6 +146,9 @@ class Waiting:
             raise answer
         if isinstance(answer, Lease) or answer == "ready":
             return None if isinstance(answer, str) else answer
+        if not job.is_ready and is_sdk(decision.request.headers) and await self.back_off(decision):
+            answer = self._scheduler.submit(job, time.monotonic())
+            return await self._answer(decision, job, answer, streams)
         status, message = _REFUSALS[answer]
         raise ApiError(status, answer, message.format(job.queued_s or 0))
 
@@ -142,9 +166,9 @@ class Waiting:
         if self._is_closed and job.waits_for == "no_replica":
             give_up("shutting_down")
         try:
-            while not (await asyncio.wait([delivered], timeout=KEEP_ALIVE_S))[0]:
-                if streams and request.keep_alive:
-                    await request.keep_alive()
+            if not decision.on_wait_over:
+                self._keep_client(decision, job, streams)
+            await asyncio.shield(delivered)
         except BaseException:
             give_up("shutting_down")
             if isinstance(lease := delivered.result(), Lease):
@@ -155,12 +179,32 @@ class Waiting:
             request.record.hold_s, request.record.queue_s = job.held_s, job.queued_s
         return delivered.result()
 
+    def _keep_client(self, decision: Decision, job: Job, streams: bool) -> None:
+        """Until its answer begins, since the engine's queue may add to the wait."""
+        request, handler, keeping = decision.request, asyncio.current_task(), None
+        if streams and request.keep_alive:
+            learnt: Limits = NOTHING_LEARNT
+            if not job.is_ready:
+                learnt, _ = self._hang_ups.recall(decision, request.record.started_at)
+            after_s = patience_of(request, streams, None, learnt).keep_alive_after_s
+            keeping = asyncio.create_task(_keep_alive(decision, after_s))
 
-def client_timeout_s(headers: Mapping[str, str]) -> float | None:
-    """The shortest limit that the client states. The SDKs also send words such as NOT_GIVEN."""
-    shortest = math.inf
-    for text in filter(None, map(headers.get, TIMEOUT_HEADERS)):
-        with contextlib.suppress(ValueError):
-            if 0 < float(text) < shortest:
-                shortest = float(text)
-    return shortest if shortest < math.inf else None
+        def over() -> None:
+            decision.on_wait_over = None
+            if keeping:
+                keeping.cancel()
+            if handler and handler.cancelling() and not job.is_ready:
+                self._hang_ups.note(decision, time.monotonic())
+
+        decision.on_wait_over = over
+
+
+async def _keep_alive(decision: Decision, after_s: float) -> None:
+    request = decision.request
+    assert request.keep_alive
+    await asyncio.sleep(request.record.started_at + after_s - time.monotonic())
+    decision.is_committed = True
+    with contextlib.suppress(ConnectionError):
+        while True:
+            await request.keep_alive(keep_alive_for(request))
+            await asyncio.sleep(min(after_s, KEEP_ALIVE_S))

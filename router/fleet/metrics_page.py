@@ -73,6 +73,8 @@ class EnginePage:
             prefill_tokens=values["request_prefill_kv_computed_tokens_sum"],
             prefill_seconds=values["request_prefill_time_seconds_sum"],
             prefills=values["request_prefill_time_seconds_count"],
+            generated_tokens=values["generation_tokens_total"],
+            cache_usage=min(1, values["kv_cache_usage_perc"]),
             loaded_tokens=sum(values[name] for name in ("from_cpu", "from_disk", "from_peer")),
             load_seconds=values["kv_offload_load_time_total"],
         )

@@ -56,11 +56,15 @@ class Forwarder:
                     retries.accepted(decision)
                 elif retries.move_on(decision, cause, status, first):
                     continue
-                elif cause:
+                else:
                     self.attempts.discard(attempt)
                     if await retries.wait_again(decision, cause):
                         continue
-                    raise ApiError(*_FAILURES[cause])
+                    if await retries.absorb(decision, cause, status):
+                        continue
+                    if cause:
+                        raise ApiError(*_FAILURES[cause])
+                    self.attempts.add(attempt)
                 decision.answer_began()
                 response = await relay(attempt, self._router_key)
                 if is_accepted:

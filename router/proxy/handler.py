@@ -64,6 +64,7 @@ class _Exchange:
             response_id,
             reply.keep_alive,
             partial(vouch_for, http),
+            may_be_direct=http.keep_alive,  # nginx sends no header of its own, but closes
         )
 
     def carry(self, decision: Decision, traceparent: str) -> Awaitable[web.StreamResponse]:

@@ -7,7 +7,6 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from router.api.errors import ApiError
-from router.api.events import KEEP_ALIVE
 from router.api.headers import REQUEST_ID
 from router.api.routes import Api
 from router.api.surface import Answer
@@ -64,9 +63,7 @@ class Reply:
             await stream.prepare(self.http)
         return self.stream
 
-    async def keep_alive(
-        self, comments: bytes = KEEP_ALIVE, headers: Headers | None = None
-    ) -> None:
+    async def keep_alive(self, comments: bytes, headers: Headers | None = None) -> None:
         await (await self.open(200, headers or _STREAM_HEADERS.copy())).write(comments)
 
     async def refuse(self, error: ApiError, api: Api) -> web.StreamResponse:

@@ -23,6 +23,8 @@ class EngineReport:
     prefill_tokens: float = 0  # counters since the engine started
     prefill_seconds: float = 0
     prefills: float = 0
+    generated_tokens: float = 0
+    cache_usage: float = 0  # the share of the GPU's cache that running requests hold
     loaded_tokens: float = 0  # counters of hits in a tier, and of the time taken to load them
     load_seconds: float = 0
     took_s: float = 0  # the scrape
@@ -38,7 +40,9 @@ class EngineStats:
         self._totals: deque[tuple[float, float]] = deque(maxlen=2 * _TRUSTED_SAMPLES)
         self._booked = self._unbooked = 0  # requests, at the last scrape
         self._queues: deque[bool] = deque(maxlen=3)
-        self.is_scraped = False
+        self.report: EngineReport | None = None  # of the last scrape, unless it failed
+        self.slots = 0.0  # the most that it has run, if a queue has stood behind that many
+        self._most_running = 0.0
 
     @property
     def is_measured(self) -> bool:
@@ -61,7 +65,7 @@ class EngineStats:
 
     def observe(self, report: EngineReport | None, booked_before: int, now: float) -> None:
         replica = self.replica
-        self.is_scraped = report is not None
+        self.report = report
         if report is None:
             self._forget()
             return
@@ -84,6 +88,10 @@ class EngineStats:
         # When a whole batch ends in one step, a full engine shows no queue for a moment.
         self._queues.append(waiting > 0)
         replica.has_queue = any(self._queues)
+        if report.running > self._most_running:
+            self._most_running, self.slots = report.running, 0
+        elif report.running == self._most_running and sum(self._queues) == self._queues.maxlen:
+            self.slots = report.running
         replica.deferred_backlog = replica.backlog if report.deferred and not waiting else 0
         self._learn_rate(report, now)
         if report.load_seconds and report.loaded_tokens >= _SAMPLE_TOKENS:
@@ -133,8 +141,8 @@ def compare_speeds(engines: Sequence[EngineStats]) -> None:
 def guess_unknown_senders(engines: Sequence[EngineStats]) -> None:
     """Assumes that a replica with no scrape has as much load from unknown senders as the others.
     It would otherwise look the emptiest to every router."""
-    shown = [engine.replica.other(UNKNOWN_SENDER) for engine in engines if engine.is_scraped]
+    shown = [engine.replica.other(UNKNOWN_SENDER) for engine in engines if engine.report]
     usual = Load(*(sum(part) // len(shown) for part in zip(*shown, strict=True)))
     for engine in engines:
-        if not engine.is_scraped:
+        if not engine.report:
             engine.replica.set_other(UNKNOWN_SENDER, usual)

@@ -18,6 +18,7 @@ class Waiting(msgspec.Struct, array_like=True):
 
     reason: Wait
     model: str
+    requests: _Amount
     tokens: _Amount  # of their prompts
     priority: int  # of the one that is next
     tenant: int  # its key
@@ -35,14 +36,15 @@ class PeerLines:
         self._queue = queue
         self._by_router: dict[str, list[Waiting]] = {}
         self._waiting: dict[tuple[Wait, str], list[Waiting]] = {}
+        self.requests: Counter[tuple[Wait, str]] = Counter()
         self.tokens: Counter[tuple[Wait, str]] = Counter()
 
     def news(self) -> LineNews:
         queue, news = self._queue, LineNews()
         for key, flows in list(queue.flows.items())[:_MOST_MODELS]:
             first, lowest = min(flows, key=queue.rank), max(flow.priority for flow in flows)
-            tokens = queue.prompt_tokens[key]
-            news.waiting.append(Waiting(*key, tokens, first.priority, first.key, lowest))
+            sizes = flows.total(), queue.prompt_tokens[key]
+            news.waiting.append(Waiting(*key, *sizes, first.priority, first.key, lowest))
             queue.just_served.add(first.key)
         if queue.just_served:
             news.served = {tenant: queue.served[tenant] for tenant in queue.just_served}
@@ -57,9 +59,10 @@ class PeerLines:
             return
         if news.waiting:
             self._by_router[router] = news.waiting[:_MOST_MODELS]
-        self._waiting, self.tokens = {}, Counter()
+        self._waiting, self.requests, self.tokens = {}, Counter(), Counter()
         for waiting in (each for line in self._by_router.values() for each in line):
             self._waiting.setdefault((waiting.reason, waiting.model), []).append(waiting)
+            self.requests[waiting.reason, waiting.model] += int(waiting.requests)
             self.tokens[waiting.reason, waiting.model] += int(waiting.tokens)
 
     def outrank(self, flow: Flow, reason: Wait, model: str) -> bool:

@@ -37,12 +37,12 @@ class Lane:
     def due_at(self) -> float:
         return self.jobs[0].due_at
 
-    def next_job(self, now: float, max_wait_s: float | None, late_after_s: float) -> Job:
+    def next_job(self, now: float, late_after_s: float) -> Job:
         """Under lasting overload, first come first served makes every request late. So late jobs
         then give way to those that can still be on time."""
         jobs = self.jobs
         if self.waits_for == "saturated" and self.overload.holds(
-            now, len(jobs), now - jobs[0].arrived_at, max_wait_s
+            now, len(jobs), now - jobs[0].arrived_at, jobs[0].max_wait_s
         ):
             return jobs[bisect_left(jobs, now - late_after_s, key=_due_at) % len(jobs)]
         return jobs[0]

@@ -30,6 +30,7 @@ from router.routing.replica import Replica
 STRANDED_FOR_S = 60.0  # how long waiting requests outlast the loss of their last replica
 
 _OVERTAKEN_FOR = 4  # times a request's own prefill time
+_SHORT_OF_TYPICAL = 0.6
 _ANSWERS_PER_TICK = 16  # more would hold up the streams
 _SATURATED_TICK_S, _TICK_S = 0.01, 0.1
 _LEARN_EVERY_S = 1.0
@@ -38,7 +39,7 @@ _CONTENDED_FOR_S = 60.0  # after the pressure was last over 1
 
 @dataclass(frozen=True)
 class QueueLimits:
-    max_requests: int = 4096  # 0 sends every request on at once
+    max_requests: int | None = None  # 0 sends every request on at once
     max_wait_s: float | None = None
     late_after_s: float = 1.0
     backlog_s: float = 0.1
@@ -60,9 +61,9 @@ class Scheduler:
     def __init__(self, placer: Placer, pool: Pool, limits: QueueLimits) -> None:
         self.placer, self.queue = placer, FairQueue()
         self.peer_lines = PeerLines(self.queue)
-        self.may_hold = placer.follows_caches and limits.max_requests > 0
+        self.may_hold = placer.follows_caches and limits.max_requests != 0
         # By model: its protected tokens and the prompts that wait for room, over its caches' size.
-        self._pressure: dict[str, float] = {}
+        self.pressure: dict[str, float] = {}
         self._pool, self._limits = pool, limits
         self._engines: dict[Replica, EngineStats] = {}
         self._learnt_at = -math.inf
@@ -70,7 +71,7 @@ class Scheduler:
 
     @property
     def highest_pressure(self) -> float:
-        return max(self._pressure.values(), default=0)
+        return max(self.pressure.values(), default=0)
 
     @property
     def tick_s(self) -> float:
@@ -78,14 +79,23 @@ class Scheduler:
         is_saturated = any(reason == "saturated" for reason, _ in self.queue.flows)
         return _SATURATED_TICK_S if is_saturated else _TICK_S
 
+    def waiting(self, model: str) -> int:
+        """The model's requests that wait for room or their turn, on any router."""
+        keys: list[tuple[Wait, str]] = [("no_room", model), ("saturated", model)]
+        own = sum(self.queue.flows[key].total() for key in keys if key in self.queue.flows)
+        return own + sum(self.peer_lines.requests[key] for key in keys)
+
+    def stats_of(self, replica: Replica) -> EngineStats:
+        return self._engines.get(replica) or EngineStats(replica)
+
     def submit(self, job: Job, now: float) -> Answer | None:
         """None if the job waits. The caller then sets its `deliver`, which is called once."""
         self.placer.advance(now)
-        job.arrived_at = now
+        job.arrived_at, job.max_wait_s = now, job.max_wait_s or self._limits.max_wait_s
         found = self._attempt(job, now)
         if isinstance(found, Lease):
             return found
-        most = self._limits.max_requests or QueueLimits.max_requests
+        most = self._limits.max_requests or math.inf
         answers: list[Answer] = []
         job.deliver = answers.append
         self._enqueue(job, found, now)
@@ -109,7 +119,7 @@ class Scheduler:
             key = id(self._pool.candidates(lane.constraint)), lane.waits_for
             if key in blocked and lane.waits_for != "no_replica":
                 continue
-            if not self._advance(lane.next_job(now, limits.max_wait_s, limits.late_after_s), now):
+            if not self._advance(lane.next_job(now, limits.late_after_s), now):
                 blocked.add(key)
             elif (answers := answers + 1) == _ANSWERS_PER_TICK:
                 self.placer.on_change()
@@ -154,10 +164,11 @@ class Scheduler:
             return "no_replica"
         match, candidates, limits = self.placer.match(job.prompt), able, self._limits
         if job.max_hold_s and self.may_hold and job.prompt.tokens > SHORT * able[0].cache_tokens:
-            candidates = self._with_room(job, match, candidates)
-            if not candidates:
+            candidates = self._with_room(job, match, able)
+            if not candidates and not self._is_never_held(job, able[0].model):
                 return "no_room"
-        if limits.max_requests and (job.flow.has_rivals or limits.max_wait_s):
+            candidates = candidates or able
+        if limits.max_requests != 0 and (job.flow.has_rivals or job.max_wait_s):
             candidates = self._unsaturated(job, match, candidates)
             if not candidates:
                 return "saturated"
@@ -187,6 +198,14 @@ class Scheduler:
             # Only a prompt that is mostly cached may pass those that wait.
             able = [replica for replica in able if 2 * held.get(replica, 0) > tokens]
         return admission.with_room(able, tokens, held, pauses.typical_tokens)
+
+    def _is_never_held(self, job: Job, model: str) -> bool:
+        """A short conversation costs little, and a slow one has a person waiting."""
+        pauses, prompt = self.placer.protection.pauses[model], job.prompt
+        return job.waits_for != "no_room" and (
+            prompt.tokens < _SHORT_OF_TYPICAL * pauses.typical_tokens
+            or pauses.is_slow(prompt.chain, job.arrived_at)
+        )
 
     def _unsaturated(self, job: Job, match: Match, able: Sequence[Replica]) -> Sequence[Replica]:
         """If there are any, a saturated replica that holds more of the prompt is among them too."""
@@ -237,7 +256,7 @@ class Scheduler:
         limits, may_return = self._limits, self._pool.may_return(job.constraint)
         if job.is_ready:
             return limits.wait_for_replica_s - (job.queued_s or 0)
-        stranded_s = may_return * min(STRANDED_FOR_S, limits.max_wait_s or math.inf)
+        stranded_s = may_return * min(STRANDED_FOR_S, job.max_wait_s or math.inf)
         return max(stranded_s, 0 if job.is_pinned else limits.wait_for_replica_s)
 
     def _enqueue(self, job: Job, reason: Wait, now: float) -> None:
@@ -249,12 +268,13 @@ class Scheduler:
             return
         first = self._pool.candidates(job.constraint)[0]
         if reason == "no_room":
-            job.due_at = job.expires_at = job.arrived_at + job.max_hold_s - _TICK_S
+            job.expires_at = job.arrived_at + job.max_hold_s - _TICK_S
+            job.due_at = job.expires_at - job.waited_s
         else:
             # Short prefills go first, and a long one is overtaken only for a bounded time.
-            max_wait_s = self._limits.max_wait_s or math.inf
+            max_wait_s = job.max_wait_s or math.inf
             overtaken_s = min(_OVERTAKEN_FOR * job.work / first.prefill_rate, max_wait_s / 4)
-            job.due_at = job.arrived_at + overtaken_s
+            job.due_at = job.arrived_at - job.waited_s + overtaken_s
             job.expires_at = now + max_wait_s - (job.held_s or 0)
         self.queue.add(job, reason, first.model, now)
 
@@ -265,9 +285,8 @@ class Scheduler:
         self._engines = {r: e for r, e in self._engines.items() if members.get(r.name) is r}
         alike: defaultdict[tuple[str, bool], list[EngineStats]] = defaultdict(list)
         for replica in members.values():
-            engine = self._engines.get(replica) or EngineStats(replica)
-            alike[replica.model, replica.is_prefiller].append(engine)
-        self._pressure = {}
+            alike[replica.model, replica.is_prefiller].append(self.stats_of(replica))
+        self.pressure = {}
         for (model, is_prefiller), engines in alike.items():
             compare_speeds(engines)
             replicas = [engine.replica for engine in engines]
@@ -277,6 +296,6 @@ class Scheduler:
                 key: tuple[Wait, str] = "no_room", model
                 waiting = self.queue.prompt_tokens[key] + self.peer_lines.tokens[key]
                 protected = sum(replica.protected_tokens for replica in replicas)
-                self._pressure[model] = (protected + waiting) / capacity
-                if self._pressure[model] > 1:
+                self.pressure[model] = (protected + waiting) / capacity
+                if self.pressure[model] > 1:
                     self._contended_until[model] = now + _CONTENDED_FOR_S

@@ -34,6 +34,8 @@ class Caller:
     is_metered: bool = False  # its streams are made to report their usage
     user: str = ""  # as its credential names it
     rate: Rate | None = None
+    max_hold_s: float | None = None
+    max_wait_s: float | None = None
     aliases: Aliases | None = None
     previous_secret: bytes = field(default=b"", repr=False)  # while the secret is being rotated
 
@@ -147,6 +149,8 @@ class Directory:
             is_metered=True,
             user=user,
             rate=rate if any(rate) else None,
+            max_hold_s=tenant.max_hold_s,
+            max_wait_s=tenant.max_wait_s,
             aliases=self._aliases,
             previous_secret=self._roster.previous_secret,
         )

@@ -21,7 +21,7 @@ def slo_for(folder, prompt_tokens):
     return attainable(*prepare(Cell(str(trace), 2, 460_800, 0, 0.7, None)))
 
 
-@pytest.mark.parametrize(("prompt_tokens", "first_token_s"), [(8000, 2), (45_000, 4)])
+@pytest.mark.parametrize(("prompt_tokens", "first_token_s"), [(8000, 2), (60_000, 4)])
 def test_rules_are_compared_within_an_slo_that_idle_engines_meet(
     tmp_path, prompt_tokens, first_token_s
 ):

@@ -6,7 +6,7 @@ import time
 import openai
 import pytest
 
-from router.decision import waiting
+from router.decision import patience
 from router.lab.engine.replica import MODEL
 from router.lab.workloads.words import text_of
 from tests.rig.stack import CHAT, until
@@ -56,6 +56,7 @@ async def test_agents_are_recognised_and_a_held_turn_is_served_before_the_router
     assert await router.metric("conversations_held") == 1
     assert await router.metric("conversations_running") >= 3
     assert await router.metric("cache_pressure") > 1
+    await until(lambda: router.app.scaling.by_model()[MODEL][1] > 1.25)
     assert (await router.post(request_for(path, "short", 0, 20), path)).status == 200
     await router.app.drain()
     assert (await sent).status == 200 and await router.metric("hold_seconds_count") == 1
@@ -91,6 +92,7 @@ async def test_routers_follow_each_others_turns_and_forget_those_of_one_that_lef
         return len({await router.metric("cache_pressure") for router in routers}) == 1
 
     await until(agree)
+    assert [router.app.scheduler.waiting(MODEL) for router in routers] == [1, 1]
     with_the_held_turn = await other.metric("cache_pressure")
     other.app.sharing.peers.expire(float("inf"))
     other.app.scheduler.observe(*other.app.fleet.server_of, None, 0, time.monotonic())
@@ -100,15 +102,4 @@ async def test_routers_follow_each_others_turns_and_forget_those_of_one_that_lef
 
 @pytest.mark.parametrize("text", ["NOT_GIVEN", "", "nan", "inf", "-1", "0"])
 def test_a_timeout_that_is_no_limit_is_no_evidence(text):
-    assert waiting.client_timeout_s({"x-stainless-read-timeout": text}) is None
-
-
-@pytest.mark.virtual_time
-async def test_a_stream_that_is_held_for_a_minute_is_kept_open_with_comments(stack):
-    (router,) = await routers_for(stack)
-    agent, turn, sent = await crowd([router])
-    assert (await sent).reason == "overdue"
-    body = request_for(CHAT, agent, turn + 1) | {"stream": True}
-    reply = await router.post(body, headers={"x-stainless-read-timeout": "150"})
-    before, _, answer = reply.body.partition(b"data:")
-    assert 3 <= before.count(b":") <= 75 // 15 and answer.endswith(b"[DONE]\n\n")
+    assert patience.client_timeout_s({"x-stainless-read-timeout": text}) is None

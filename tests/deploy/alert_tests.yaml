@@ -131,6 +131,22 @@ tests:
               summary: Requests wait over a second on average in the routers' queues, or are refused by them. Add replicas.
   - interval: 1m
     input_series:
+      - series: 'warmroute_replicas_needed{job="r",model="m",pod="a"}'
+        values: 4.5x30 7x40
+      - series: 'warmroute_replicas_needed{job="r",model="m",pod="b"}'
+        values: 4.5x30 7x40
+      - series: 'warmroute_replicas_serving{job="r",model="m",pod="a"}'
+        values: 4x70
+    alert_rule_test:
+      - {alertname: WarmrouteTooFewReplicas, eval_time: 40m, exp_alerts: []}
+      - alertname: WarmrouteTooFewReplicas
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {job: r, severity: warning, model: m}
+            exp_annotations:
+              summary: This model needs over a quarter more replicas than it has. Add some, or check the autoscaler's maximum.
+  - interval: 1m
+    input_series:
       - series: 'warmroute_tenants_stale{job="r",pod="a"}'
         values: 0x30
       - series: 'warmroute_tenants_stale{job="r",pod="b"}'

@@ -67,13 +67,13 @@ async def test_a_deferred_adapter_request_holds_nobody_else_back(stack, servers,
     running = fresh(9, "lora-a", stream=True, max_tokens=8000)
     async with stack.http.post(router.url + CHAT, json=running):
         deferred = asyncio.create_task(router.post(fresh(3000, "lora-b", stream=True)))
-        await until(lambda: replica.is_deferring)
+        await until(lambda: replica.deferred_backlog)
         assert is_whole(await router.post(fresh(2))) and not deferred.done()
         assert await router.metric("queue_wait_seconds_count") == 0
     assert is_whole(await deferred)
 
 
-async def test_an_engine_reports_how_long_its_requests_kept_their_slots(stack, servers, route):
+async def test_an_engine_reports_the_work_that_the_scaling_signal_counts(stack, servers, route):
     router = await route(servers[1:2])
 
     async def report():
@@ -83,11 +83,8 @@ async def test_an_engine_reports_how_long_its_requests_kept_their_slots(stack, s
     before = await report()
     assert is_whole(await router.post(fresh(9, max_tokens=50)))
     after = await report()
-    assert after.finished == before.finished + 1
-    assert after.first_tokens == before.first_tokens + 1
-    gaps_s = after.token_gaps_s - before.token_gaps_s
-    prefill_s = after.prefill_seconds - before.prefill_seconds
-    assert after.slot_seconds - before.slot_seconds == pytest.approx(prefill_s + gaps_s, rel=0.01)
+    assert after.prefills == before.prefills + 1 and after.prefill_tokens > before.prefill_tokens
+    assert after.generated_tokens == before.generated_tokens + 50
 
 
 async def test_streams_move_off_a_paused_engine_that_sends_keep_alives(stack, servers, route):

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import pytest
 
+from loadtests.benchmarks.people import first_tokens_s
 from router.lab.engine.profiles import DEFAULT_ENGINE
 from router.lab.simulation import closed_loop
 from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.closed_loop import run_agents
 from router.lab.simulation.setup import Setup
 from router.lab.simulation.world import World
+from router.lab.statistics import percentile
 from router.lab.workloads.agent_tasks import ClosedLoop, coding_task, paced_task
 from router.lab.workloads.generators import Size, plan
 from router.routing.job import Flow, Job
-from router.routing.patience import Patience
 from tests.rig.scheduling import Rig, prompt
 
 SETUP = Setup(2, longest_hold_s=300)
@@ -55,7 +56,8 @@ def test_a_favoured_tenant_gets_more_of_the_room_even_at_a_router_of_its_own(rou
                 yield step._replace(request=replace(step.request, tenant="ab"[agent % 2]))
 
     setup = replace(SETUP, routers=routers, tenants={"a": terms}, deals_by_tenant=True)
-    run = closed_loop._Run(setup, TwoTenants(48, QUICK, 1500), "organisation")
+    run = closed_loop.AgentRun(setup, 500)
+    run.start(TwoTenants(48, QUICK, 1500))
     run.world.run_until(1500)
     turns = Counter(outcome.arrival.tenant for outcome in run.served)
     assert turns["a"] > least * turns["b"] > 0
@@ -144,18 +146,8 @@ def test_a_request_whose_router_died_does_not_stay_protected():
     assert rig.replicas[0].protected_tokens == 0
 
 
-@pytest.mark.parametrize(
-    ("patience", "client_timeout_s", "streams", "expected"),
-    [
-        (Patience(), None, True, 45),
-        (Patience(), None, False, 30),
-        (Patience(), 600, True, 300),
-        (Patience(), 600, False, 30),
-        (Patience(), 20, True, 10),
-        (Patience(max_hold_s=200), None, False, 200),
-        (Patience(max_hold_s=200), 60, True, 30),
-        (Patience(max_wait_s=10), 600, True, 5),
-    ],
-)
-def test_a_long_hold_needs_evidence(patience, client_timeout_s, streams, expected):
-    assert patience.longest_hold_s(client_timeout_s, streams=streams) == expected
+def test_people_and_short_jobs_are_not_held_behind_agents():
+    free, held = (first_tokens_s(2, 900, 1, hold_s) for hold_s in (0, 300))
+    assert len(held["Agents"]) > 2 * len(free["Agents"]) and max(held["Agents"]) > 100
+    for name in ("People", "Jobs of five turns"):
+        assert percentile(held[name], 99) < 2 * max(free[name])

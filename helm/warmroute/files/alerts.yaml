@@ -71,6 +71,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests wait over a second on average in the routers' queues, or are refused by them. Add replicas.
+      - alert: WarmrouteTooFewReplicas
+        expr: |
+          max by (namespace, job, model) (avg_over_time(warmroute_replicas_needed{job=~".+"}[5m]))
+          > 1.25 * max by (namespace, job, model) (warmroute_replicas_serving{job=~".+"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: This model needs over a quarter more replicas than it has. Add some, or check the autoscaler's maximum.
       - alert: WarmrouteTenantsStale
         expr: max by (namespace, job) (warmroute_tenants_stale{job=~".+"}) == 1
         for: 5m

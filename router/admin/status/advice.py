@@ -1,5 +1,6 @@
 """Whatever needs a person, in words, with what mends it. Settings are set in backticks."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from router.admin.status.words import explain_error
 from router.fleet.fleet import UNLISTED_MODEL
 from router.fleet.server import Server
 
+_TOO_FEW = 1.25  # what is needed includes headroom, and this much more uses it up
 _NAMES_SHOWN = 3
 _MOST_PROBLEMS = 40
 _LONGEST_CAUSE = 600
@@ -31,6 +33,7 @@ def problems(
     found = [
         *_of_router(parts),
         *_of_replicas(conditions),
+        *_of_size(parts),
         *_of_requests(traffic),
         *_of_redis(parts),
         *_of_models(parts),
@@ -80,6 +83,13 @@ def _of_router(parts: Parts) -> Iterator[Problem]:
         text = f"They need {pressure:.1f} times the caches' size, so some wait for their turn."
         fix = "Add replicas or cache. `queue.max_hold_s` bounds the wait."
         yield Problem("warn", "Conversations", text, fix)
+
+
+def _of_size(parts: Parts) -> Iterator[Problem]:
+    for model, (up, needed) in parts.scaling.by_model().items():
+        if up and needed > _TOO_FEW * up:
+            text = f"Its traffic needs {math.ceil(needed):,} replicas, and has {up:,}."
+            yield Problem("warn", model, text, "Add replicas, or check the autoscaler's maximum.")
 
 
 def _of_replicas(conditions: Mapping[Server, list[Condition]]) -> Iterator[Problem]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from router.admin.scaling import Scaling
 from router.config.settings import Settings
 from router.decision.decider import Decider
 from router.fleet.discovery.kubernetes import Discovery
@@ -28,6 +29,7 @@ class Parts:
     fleet: Fleet
     decider: Decider
     scheduler: Scheduler
+    scaling: Scaling
     sharing: Sharing | None
     watches: list[Discovery]
     usage_log: UsageLog | None

@@ -112,27 +112,39 @@ class ResponsesReply(ChatReply):
         return _event("response.created", response=response)
 
     def before_first_token(self) -> bytes:
-        return b""
+        item = _event("response.output_item.added", output_index=0, item=_message())
+        place = {"output_index": 0, "content_index": 0}
+        return item + _event("response.content_part.added", **place, part=_output_text(""))
 
     def token(self, text: str) -> bytes:
         return _event("response.output_text.delta", delta=text, output_index=0, content_index=0)
 
     def ending(self, text: str, cached: int | None, output: int) -> bytes:
-        return _event("response.completed", response=self.whole(text, cached, output))
+        item = _event("response.output_item.done", output_index=0, item=_message(text))
+        return item + _event("response.completed", response=self.whole(text, cached, output))
 
     def whole(self, text: str, cached: int | None, output: int) -> dict[str, Any]:
-        content = [{"type": "output_text", "text": text, "annotations": []}]
         return {
             **self._head,
             "object": "response",
             "status": "completed",
-            "output": [{"type": "message", "role": "assistant", "content": content}],
+            "output": [_message(text)],
             "usage": {
                 "input_tokens": self._prompt_tokens,
                 "input_tokens_details": {"cached_tokens": cached or 0},
                 "output_tokens": output,
+                "total_tokens": self._prompt_tokens + output,
             },
         }
+
+
+def _message(*texts: str) -> dict[str, Any]:
+    content = list(map(_output_text, texts))
+    return {"id": "msg_0", "type": "message", "role": "assistant", "content": content}
+
+
+def _output_text(text: str) -> dict[str, Any]:
+    return {"type": "output_text", "text": text, "annotations": []}
 
 
 REPLIES: dict[str, type[ChatReply]] = {

@@ -16,6 +16,7 @@ from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, Step
 @dataclass(slots=True)
 class _Agent:
     steps: Iterator[Step]
+    group: str
     parent: "_Agent | None" = None
     blocked: Step | None = None  # until its sub-agents have ended
     sub_agents: int = 0
@@ -23,8 +24,8 @@ class _Agent:
     is_last_turn: bool = False
 
 
-class _Run:
-    def __init__(self, setup: Setup, loop: ClosedLoop, scope: Scope) -> None:
+class AgentRun:
+    def __init__(self, setup: Setup, judged_from: float, scope: Scope = "organisation") -> None:
         self.world = World(setup, self._ended)
         self.waiting: dict[Outcome, _Agent] = {}
         self.served: list[Outcome] = []
@@ -34,16 +35,21 @@ class _Run:
         self.refused = 0
         self.longest_hold_s = 0.0
         self._sent = count()
-        self._scope, self._judged_from = scope, WARM_UP * loop.seconds
+        self._scope, self._judged_from = scope, judged_from
+
+    def start(self, loop: ClosedLoop, group: str = "") -> None:
         for number in range(loop.agents):
-            self._think(_Agent(loop.steps(number)))
+            self.add(loop.steps(number), group)
+
+    def add(self, steps: Iterator[Step], group: str = "") -> None:
+        self._think(_Agent(steps, group))
 
     def _think(self, agent: _Agent) -> None:
         step = next(agent.steps, None)
         if step and step.sub_agents:
             agent.blocked, agent.sub_agents = step, len(step.sub_agents)
             for steps in step.sub_agents:
-                self._think(_Agent(iter(steps), agent))
+                self._think(_Agent(iter(steps), agent.group, agent))
         elif step:
             self.world.after(step.wait_s, self._send, agent, step)
         elif (parent := agent.parent) and parent.blocked:
@@ -57,7 +63,9 @@ class _Run:
             agent.task_began_at = world.now
         agent.is_last_turn = step.is_last
         grain, batch = world.setup.engine.block_tokens, f"{next(self._sent)}/"
-        outcome = Outcome(arrivals_of([request], grain, self._scope, batch)[0], world.now)
+        outcome = Outcome(
+            arrivals_of([request], grain, self._scope, batch)[0], world.now, agent.group
+        )
         self.waiting[outcome] = agent
         world.send(outcome)
 
@@ -79,7 +87,8 @@ class _Run:
 
 def run_agents(setup: Setup, loop: ClosedLoop, scope: Scope = "organisation") -> dict[str, Any]:
     """Refusals and the longest hold are of the whole run; the rest is from after the warm-up."""
-    run = _Run(setup, loop, scope)
+    run = AgentRun(setup, WARM_UP * loop.seconds, scope)
+    run.start(loop)
     run.world.run_until(loop.seconds)
     first_token_s = [outcome.first_token_s for outcome in run.served]
     still_held = [

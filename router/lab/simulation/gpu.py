@@ -24,7 +24,7 @@ class Gpu:
         self._began_at = self._loading_until = 0.0
         self._admitted_at: dict[Request, float] = {}
         self._prefill_tokens = self._prefill_seconds = self._prefills = 0.0
-        self._loaded_tokens = self._load_seconds = 0.0
+        self._loaded_tokens = self._load_seconds = self._generated_tokens = 0.0
 
     def add(self, request: Request) -> None:
         if load_s := self.engine.load_s(request):
@@ -39,6 +39,8 @@ class Gpu:
         counters = self._prefill_tokens, self._prefill_seconds, self._prefills
         report = EngineReport(self.engine.running, len(self.engine.waiting), 0, *counters)
         report.loaded_tokens, report.load_seconds = self._loaded_tokens, self._load_seconds
+        report.generated_tokens = self._generated_tokens
+        report.cache_usage = self.engine.cache.in_use / max(1, self.engine.cache.capacity)
         return report
 
     def _start(self, request: Request) -> None:
@@ -69,6 +71,7 @@ class Gpu:
             self._prefill_tokens += request.prompt_tokens - request.cached
             self._prefill_seconds += now - self._admitted_at.pop(request)
             self._prefills += 1
+        self._generated_tokens += len(self.engine.decoding) * step.repeats
         for request in self.engine.end_step(step.repeats):
             self._host.finished(request)
         if self.engine.has_work:

@@ -11,6 +11,7 @@ import yaml
 from router.config.base import ConfigError
 from router.config.loading import validate
 from router.config.settings import Settings
+from router.decision.patience import LONGEST_S
 from router.lab.simulation import notes
 from router.lab.simulation.arrivals import Scope
 from router.lab.simulation.capacity import RESOLUTION, WARM_UP, Slo, summarise, times_at, times_of
@@ -80,6 +81,7 @@ class Study:
     def setup_for(self, variant: Variant) -> Setup:
         settings, engine = self.settings_for(variant), self.setup.engine
         offload_tokens = int(variant.get("offload_tokens", engine.offload_tokens))
+        hold_s = LONGEST_S if settings.queue.max_hold_s is None else settings.queue.max_hold_s
         setup = replace(
             self.setup,
             policy=variant.get("policy", self.setup.policy),
@@ -88,7 +90,7 @@ class Study:
             engine=replace(engine, offload_tokens=offload_tokens),
             tuning=settings.routing.tuning(),
             limits=settings.queue.limits(),
-            longest_hold_s=settings.queue.patience().longest_hold_s(None, streams=True),
+            longest_hold_s=min(hold_s, (settings.queue.max_wait_s or math.inf) / 2),
         )
         if self.asked.split and setup.prefillers:
             raise ConfigError("--split finds the number of prefillers, so leave that out.")

@@ -37,6 +37,17 @@ class SimRouter:
         self.scheduler = Scheduler(self.placer, self, limits)
         self._peers = Peers(self.scheduler)
 
+    def add_replica(self, name: str) -> None:
+        self._set_replicas([*self.replicas, _replica(self._setup, len(self.replicas), name)])
+
+    def remove_replica(self) -> None:
+        self._set_replicas(self.replicas[:-1])
+
+    def _set_replicas(self, replicas: list[Replica]) -> None:
+        self.replicas, self._decoders = replicas, replicas[self._setup.prefillers :]
+        self.awaited = {replica: self.awaited.get(replica, {}) for replica in self._decoders}
+        self.placer.set_members(replicas)
+
     def candidates(self, constraint: Constraint) -> Sequence[Replica]:
         return self._decoders
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
+from router.decision.patience import LONGEST_S
 from router.lab.engine.profiles import DEFAULT_ENGINE
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation import baselines
-from router.routing.patience import STREAM_S
 from router.routing.policies import PolicyName, Tuning
 from router.routing.scheduler import QueueLimits
 from router.routing.splitting import SPLIT_ABOVE_TOKENS
@@ -25,7 +25,7 @@ class Setup:
     engine: EngineSpec = field(default_factory=lambda: replace(DEFAULT_ENGINE, block_tokens=512))
     tuning: Tuning = field(default_factory=Tuning)
     limits: QueueLimits = field(default_factory=QueueLimits)
-    longest_hold_s: float = STREAM_S  # 0 turns the hold off
+    longest_hold_s: float = LONGEST_S  # 0 turns the hold off
     routers: int = 1
     hint_delay_s: float | None = 0.02  # None if the routers share nothing
     speeds: tuple[float, ...] = (1.0,)  # dealt to the replicas in turn, for a mixed fleet

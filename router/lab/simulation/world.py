@@ -32,6 +32,7 @@ class Outcome:
 
     arrival: Arrival
     at: float
+    group: str = ""  # of the agents that sent it
     lease: Lease | None = None
     prefill: Lease | None = None  # if it was split
     job: Job | None = None
@@ -68,6 +69,17 @@ class World:
         self.routers = [SimRouter(setup, engines, pool) for _ in range(setup.routers)]
         self._tenants: set[str] = set()
         self._is_sharing = False
+
+    def add_replica(self) -> None:
+        name = f"replica{self.setup.seed}-{len(self.gpus)}"
+        self.gpus[name] = Gpu(self, Engine(self.setup.engine), 1)
+        for router in self.routers:
+            router.add_replica(name)
+
+    def remove_replica(self) -> None:
+        """The newest goes, as in a Deployment. It finishes its requests."""
+        for router in self.routers:
+            router.remove_replica()
 
     def at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._events, (time, next(self._order), action, arguments))

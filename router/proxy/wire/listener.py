@@ -7,6 +7,7 @@ is spent, headers of an unusual size are refused, and for others the oldest conn
 
 import asyncio
 import logging
+import socket
 import ssl
 import time
 from collections.abc import Awaitable, Callable
@@ -20,6 +21,7 @@ USUAL_HEADERS_BYTES = 64 << 10
 STRANGERS_BODY_BYTES = 16 << 20
 
 _KEEP_ALIVE_S = 650.0  # longer than the usual balancers' in front, so that they close first
+_TCP_KEEP_ALIVE_S = 45
 _BACKLOG = 4096
 _HANDSHAKE_S = 10.0
 _HEADERS_END = b"\r\n\r\n"
@@ -71,6 +73,9 @@ class Listener(web.Server):
             ssl=tls,
             ssl_handshake_timeout=_HANDSHAKE_S if tls else None,
         )
+        # A reply can be silent for minutes, and a NAT or cloud balancer drops idle flows unannounced.
+        for each in self._sockets.sockets if hasattr(socket, "TCP_KEEPIDLE") else ():
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _TCP_KEEP_ALIVE_S)
         return int(self._sockets.sockets[0].getsockname()[1])
 
     def stop_accepting(self) -> None:
