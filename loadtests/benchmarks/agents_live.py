@@ -1,4 +1,4 @@
-"""Agents in a closed loop on real vLLM with small caches: warmroute against SMG and vllm-router."""
+"""Sessions in a closed loop on real vLLM with small caches: warmroute against SMG and vllm-router."""
 
 import asyncio
 import contextlib
@@ -13,10 +13,10 @@ from typing import Annotated
 import typer
 from huggingface_hub import snapshot_download
 
+from loadtests.benchmarks.agents import task_of
 from loadtests.benchmarks.common import RUNNING_FLEET, config_flags, routers, scratch
 from loadtests.benchmarks.other_routers import peer, peers
 from router.decision.patience import LONGEST_S
-from router.decision.patience import UNKNOWN_STREAM_S as STREAM_S
 from router.lab.bench import client
 from router.lab.bench.agents import play_agents, sdk_turns
 from router.lab.bench.summary import summarise
@@ -24,34 +24,31 @@ from router.lab.display import number, percent, print_table
 from router.lab.engine.scheduler import EngineSpec
 from router.lab.simulation.closed_loop import run_agents
 from router.lab.simulation.setup import Setup
-from router.lab.workloads.agent_tasks import ClosedLoop, Step, coding_task
-from router.lab.workloads.generators import Size
+from router.lab.workloads.agent_tasks import ClosedLoop, Step, Task
+from router.lab.workloads.generators import Planned
 from router.prompt.chain import STRIDE
 from tests.rig import vllm
 
-TINY = ["--only warmroute:1:2 --only programs:1:2 --seconds 3"]
+TINY = ["--only warmroute:1:2 --only programs:1:2 --seconds 6"]
 
 REPLICAS = 2
 # The stand-in forward pass, and roughly what vLLM's API server adds to a request.
 ENGINE = EngineSpec(
     24_576, STRIDE, 0.01, 5000, kv_read_s_per_token=0, batch_tokens=2048, overhead_s=0.03
 )
-TASK = coding_task(
-    Size(0, prompt_tokens=1200, output_tokens=6), turns=(14, 26)
-)  # within the model's 8,192 tokens
-THINK_S = 1.0
 FIT = 16
-SDK_TIMEOUT_S = 600
+# These make a replica stand for the h100-70b profile: its cache, the time to fill it, and a step.
+TOKENS_SCALE, TIME_SCALE, OUTPUT_SCALE = 18, 10, 6
+SDK_TIMEOUT_S = 600 / TIME_SCALE
 
 _NAMES = {
     "warmroute": "warmroute",
-    "sdk": "warmroute, clients state their timeout",
     "unheld": "warmroute, hold off",
     "smg": "SMG cache_aware",
     "vllm-router": "vllm-router cache_aware",
     "programs": "vllm-router program scheduling",
 }
-_HOLDS_S = {"warmroute": STREAM_S, "sdk": LONGEST_S, "unheld": 0}
+_HOLDS_S = {"warmroute": LONGEST_S / TIME_SCALE, "unheld": 0}
 # As its guide recommends, with the true size of the caches, exact counts and calibrated costs.
 _PROGRAM_SCHEDULING = {
     "global_queue": True,
@@ -69,6 +66,16 @@ _PROGRAM_SCHEDULING = {
         "context_step_seconds_per_token": 0,
     },
 }
+
+
+def scaled_down(task: Task) -> Task:
+    def smaller(turn: Planned) -> Planned:
+        parts = tuple(p._replace(tokens=max(1, p.tokens // TOKENS_SCALE)) for p in turn.parts)
+        output_tokens = min(600, 1 + turn.output_tokens // OUTPUT_SCALE)  # the context is 8,192
+        think_s = (turn.think_s or 0) / TIME_SCALE
+        return replace(turn, parts=parts, output_tokens=output_tokens, think_s=think_s)
+
+    return lambda rng: list(map(smaller, task(rng)))
 
 
 @contextlib.contextmanager
@@ -100,7 +107,7 @@ def started(kind: str, count: int, replicas: list[str]) -> Iterator[list[str]]:
 
 
 async def play(kind: str, urls: list[str], loop: ClosedLoop) -> list[object]:
-    plain = sdk_turns(vllm.MODEL, secrets.token_hex(8), SDK_TIMEOUT_S if kind == "sdk" else None)
+    plain = sdk_turns(vllm.MODEL, secrets.token_hex(8), SDK_TIMEOUT_S)
 
     def with_ids(step: Step) -> client.ScheduledRequest:
         request = plain(step)
@@ -114,7 +121,7 @@ async def play(kind: str, urls: list[str], loop: ClosedLoop) -> list[object]:
         )
     summary = summarise(results)
     return [
-        number(agents.turns_per_s, 1),
+        number(agents.turns_per_s, 2),
         percent(summary.token_reuse),
         *map(number, summary.first_token_ms.values()),
         number(agents.longest_wait_s),
@@ -128,26 +135,25 @@ def simulated(kind: str, count: int, loop: ClosedLoop) -> str:
     if kind not in _HOLDS_S:
         return ""
     setup = Setup(REPLICAS, engine=ENGINE, longest_hold_s=_HOLDS_S[kind], routers=count)
-    return number(run_agents(setup, loop)["turns_per_s"], 1)
+    return number(run_agents(setup, loop)["turns_per_s"], 2)
 
 
 def main(
-    only: Annotated[
-        list[str] | None, typer.Option(help="KIND:ROUTERS:AGENTS[:SECONDS]. Repeat it.")
-    ] = None,
+    agents: Annotated[str, typer.Option(help="A trace of sessions, or paced.")] = "paced",
+    only: Annotated[list[str] | None, typer.Option(help="KIND:ROUTERS:AGENTS. Repeat it.")] = None,
     seconds: Annotated[float, typer.Option(help="Several tasks long, as all start at once.")] = 240,
     seed: int = 1,
 ) -> None:
-    every = [f"{k}:{n}:{FIT * x:g}" for k in _NAMES for n in (1, 2) for x in (1, 1.5, 2, 4)]
-    rows = []
+    every = [f"{k}:{n}:{FIT * x:g}" for k in _NAMES for n in (1, 2) for x in (1, 2, 3)]
+    rows, task = [], scaled_down(task_of(agents))
     with small_fleet() as replicas:
-        for kind, count, agents, *own_s in (run.split(":") for run in only or every):
-            loop = ClosedLoop(
-                int(agents), TASK, float(own_s[0]) if own_s else seconds, THINK_S, seed
-            )
+        for kind, count, sessions in (run.split(":") for run in only or every):
+            loop = ClosedLoop(int(sessions), task, seconds, seed=seed)
             with started(kind, int(count), replicas) as urls:
                 figures = asyncio.run(play(kind, urls, loop))
-            rows.append([_NAMES[kind], count, agents, *figures, simulated(kind, int(count), loop)])
+            rows.append(
+                [_NAMES[kind], count, sessions, *figures, simulated(kind, int(count), loop)]
+            )
             print(*rows[-1], sep=" | ", file=sys.stderr)
     print_table(
         [

@@ -185,7 +185,7 @@ def day(case: Case) -> list[object]:
     ]
     sizes = [size for size, _ in groupby(size for _, size in pool.sizes)]
     turns = len(list(groupby(after > before for before, after in pairwise(sizes)))) - 1
-    print(case, *sizes, file=sys.stderr)
+    print(case, sizes, settled, wanted, file=sys.stderr)
     return [
         *(case.traffic if case.workload else "agents", case.gpu),
         *(f"{size:.1f} of {wanted[share]}" for size, share in zip(settled, DAY, strict=True)),

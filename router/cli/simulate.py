@@ -36,7 +36,7 @@ def simulate(
     think_s: Annotated[float, Option(min=0, max=1e6, help="An agent's mean, between turns.")] = 2,
     agent_kind: Annotated[AgentKind, Option(help="paced: with recorded pauses.")] = "quick",
     max_hold_s: Annotated[
-        float | None, Option(min=0, help="Default: queue.max_hold_s, or 45.")
+        float | None, Option(min=0, help="Default: queue.max_hold_s, or 300.")
     ] = None,
     seed: int = 1,
     seeds: Annotated[int, Option(min=1, max=100, help="How many a search is run on.")] = 3,

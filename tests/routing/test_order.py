@@ -136,3 +136,10 @@ def test_a_full_engine_leaves_its_margin_to_a_higher_class_at_another_router():
     ours.scheduler.peer_lines.hear("peer", LineNews())
     ours.scheduler.tick(0)
     assert while_it_waits < ours.replicas[0].requests == 8
+
+
+def test_by_default_no_count_bounds_the_line():
+    rig = Rig(1, max_wait_s=600)
+    for number in range(5000):
+        rig.queue(number, 2100)
+    assert len(rig.outcomes) == 1 and len(rig.scheduler.queue) == 4999
