@@ -68,7 +68,7 @@ async def test_a_drained_replica_finishes_its_work_keeps_its_responses_and_comes
 
 async def test_aliases_limits_and_the_secret_change_and_what_cannot_is_named(stack, caplog):
     router = await stack.router([await stack.replica()], tenants=TENANTS)
-    sdks, tenants = Sdks(stack, router.url), router.app.tenants
+    sdks, files = Sdks(stack, router.url), router.app.watcher
     stored = await sdks.call("responses")
     limited = [TENANTS[0], TENANTS[1] | {"requests_per_minute": 1}]
     await edit(router, aliases={"chat": MODEL}, tenants=limited, limits={"body_bytes": 5000})
@@ -93,7 +93,7 @@ async def test_aliases_limits_and_the_secret_change_and_what_cannot_is_named(sta
         assert named in router.app.edits.problem and named in caplog.text
         assert await router.metric("config_stale") == 1 and await sdks.call("chat", model="chat")
 
-    watcher._source = replace(tenants._source, env={})  # so that the file's secret counts
+    files._source = replace(files._source, env={})  # so that the file's secret counts
     await edit(router, previous_salt_secret=SECRET)
     following = await sdks.call("responses", previous_response_id=stored.id)
     await edit(router, previous_salt_secret=None)

@@ -1,6 +1,6 @@
 """How many replicas each model needs, for an autoscaler. It has no I/O and no clock.
 
-    needed = max(compute / 0.7, slots / 0.8, GPU cache / 0.8, histories / 0.8) + backlog
+    needed = max(compute / 0.7, slots / 0.8, histories / 0.8, GPU cache) + backlog
 
 Each part is in replicas' worth. They measure work and not latency, so the sum says about the same
 whatever the pool's present size, and an autoscaler that follows it does not oscillate.
@@ -18,7 +18,7 @@ from router.routing.scheduler import Scheduler
 
 SAMPLE_S = 1.0
 
-_BUSY, _FULL = 0.7, 0.8  # the targets for an engine's time, and for its slots and memory
+_BUSY, _FULL = 0.7, 0.8  # the targets for an engine's time, and for its slots and cache
 _MEAN_OVER_S = 60.0
 _CATCH_UP_S = 120.0  # the time allowed for working off a backlog
 _CACHE_READ_S = 0.02  # a decode step that reads a whole KV cache: about 60 GB at 3 TB/s
@@ -54,6 +54,7 @@ class _Use:
     pausing_tokens: _Mean = field(default_factory=_Mean)
     paused_token_s: float | None = None  # the counter, at the last sample
     slots: float = math.inf  # of one engine
+    placed: float = 0  # requests, by this router
     active_at: float = -math.inf
     needed: float = 0.0
     up: int = 0
@@ -87,11 +88,10 @@ class Demand:
     def _measure(
         self, model: str, use: _Use, engines: list[EngineStats], seconds: float, now: float
     ) -> None:
-        compute_s = answered = running = gpu_cache = 0.0
+        compute_s = answered = running = gpu_cache = placed = 0.0
         for engine in engines:
             replica, report = engine.replica, engine.report
-            if replica.requests:
-                use.active_at = now
+            placed += replica.placed
             if not report:
                 # With no metrics, an engine that has requests is taken to be needed.
                 compute_s += _BUSY * seconds * bool(replica.requests)
@@ -102,8 +102,9 @@ class Demand:
             if report.prefills >= before.prefills:  # or else it has restarted
                 answered += report.prefills - before.prefills
                 compute_s += _compute_s(replica, before, report)
-        if answered:
-            use.active_at = now
+        # The engines' counters would not do for this, since they count the canary.
+        if placed != use.placed or any(engine.replica.requests for engine in engines):
+            use.active_at, use.placed = now, placed
         if slots := [engine.slots for engine in engines if engine.slots]:
             use.slots = fmean(slots)
         if running > use.slots * len(engines):
@@ -125,8 +126,8 @@ class Demand:
         pausing = use.pausing_tokens.value * min(1, recompute_s / _LATE_S)
         histories = min(_MOST_PRESSURE, scheduler.pressure.get(model, 0)) * count
         histories += pausing / (fmean(replica.capacity_tokens for replica in replicas) or math.inf)
-        room = max(use.running.value / use.slots, use.gpu_cache.value, histories)
-        needed = max(use.compute.value / _BUSY, room / _FULL)
+        room = max(use.running.value / use.slots, histories)
+        needed = max(use.compute.value / _BUSY, room / _FULL, use.gpu_cache.value)
         in_routers = scheduler.waiting(model)
         waiting = in_routers + sum(engine.report.waiting for engine in engines if engine.report)
         if in_routers or waiting >= count:

@@ -174,6 +174,7 @@ class Placer:
             if job.shows_first_token:
                 lease.backlog, wait_s = lease.prefill, 2 * wait_s + _OVERDUE_AFTER_S
             heapq.heappush(self._deadlines, (now + wait_s, next(self._order), lease))
+        replica.placed += 1
         # Load is booked last, so that a fault above leaves none without a lease to release it.
         replica.add(1, lease.prefill, prompt.tokens + ANSWER_TOKENS, lease.backlog)
         if self.listener:

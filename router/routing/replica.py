@@ -49,6 +49,7 @@ class Replica:
     prefill: int = 0
     tokens: int = 0
     backlog: int = 0  # the prefill that is known, and not just guessed, to be still to come
+    placed: int = 0  # a counter of this router's requests
     protected_tokens: int = 0  # see protection.py
     _others: dict[str, Load] = field(default_factory=dict)
     _given_offload: int = 0

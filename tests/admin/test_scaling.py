@@ -6,7 +6,7 @@ import pytest
 
 from router.lab.engine.replica import MODEL
 from router.lab.workloads.words import text_of
-from tests.rig.stack import chat, until
+from tests.rig.stack import CHAT, chat, until
 
 pytestmark = pytest.mark.virtual_time
 
@@ -60,3 +60,15 @@ async def test_a_request_for_a_model_at_zero_needs_one_and_its_wait_is_counted(s
     assert (await sent).status == 200
     await until(lambda: router.metric("queue_wait_seconds_count"))
     assert await router.metric("queue_wait_seconds_sum") >= 15
+
+
+async def test_a_brief_request_keeps_one_replica_and_a_probe_does_not(stack):
+    replica = await stack.replica()
+    router = await stack.router([replica], health=HEALTH)
+    await asyncio.sleep(3.5)
+    await stack.http.post(replica.url + CHAT, json=chat(1), raise_for_status=True)
+    await asyncio.sleep(3)
+    assert await needed(router) == 0
+    await router.post(chat(1))
+    await asyncio.sleep(3)
+    assert await needed(router) == 1

@@ -23,7 +23,8 @@ async def counters(stack, url):
     return [sum(s.value for s in samples if s.name == f"vllm:{name}") for name in COUNTERS]
 
 
-async def test_the_pages_figures_are_those_of_vllms_counters(stack, fleet, redis):
+async def test_the_pages_figures_are_those_of_vllms_counters(stack, fleet, redis, monkeypatch):
+    monkeypatch.setattr("router.fleet.checks.canary._RECHECK_S", 1e6)  # its probes count too
     config = {"redis": redis.url, "tenants": TENANTS, "health": {"interval_s": 0.5}}
     other, shown = [await stack.router(fleet, **config) for _ in range(2)]
     await until(lambda: all(s.canary_has_run for s in other.app.fleet.servers.values()), 120)

@@ -154,7 +154,7 @@ class Engine:
         self._endings: list[tuple[int, int, Request]] = []
         self._growth: list[tuple[int, int, Request]] = []
         self._order = count()
-        self._context_tokens = 0
+        self._context_tokens = 0  # of those that decode, less the steps before each began
 
     @property
     def running(self) -> int:
@@ -188,7 +188,8 @@ class Engine:
             if not request.left:
                 self._start_decoding(request, step)
         step.seconds += len(self.decoding) * spec.decode_s_per_request
-        step.seconds += self._context_tokens * spec.kv_read_s_per_token
+        read_tokens = self._context_tokens + len(self.decoding) * self.steps
+        step.seconds += read_tokens * spec.kv_read_s_per_token
         if admits and budget == whole_budget and self._endings:
             step.repeats = max(1, min(self._endings[0][0] - self.steps, self._steps_with_room()))
         return step
@@ -264,7 +265,7 @@ class Engine:
     def _start_decoding(self, request: Request, step: Step) -> None:
         request.first_step = self.steps
         self.decoding[request] = run = next(self._order)
-        self._context_tokens += request.context
+        self._context_tokens += request.context - self.steps
         ending = self.steps + request.output_tokens - request.generated
         heapq.heappush(self._endings, (ending, run, request))
         self._plan_growth(request, run)
@@ -310,7 +311,7 @@ class Engine:
             self.prefilling, computed = None, request.context - request.left
         else:
             del self.decoding[request]
-            self._context_tokens -= request.context
+            self._context_tokens -= request.context - request.first_step
             made = self.steps - request.first_step
             computed = request.context + max(0, made - 1)
             request.generated += made
