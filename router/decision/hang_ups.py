@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from router.decision.decision import Decision
 from router.decision.patience import Limits
+from router.prompt.chain import WIDTH
 
 NOTHING_LEARNT = Limits()
 
 _REMEMBERED, _REMEMBERED_FOR_S = 20_000, 3600.0
 _SAME_WAIT_S = 0.25
+_SHORTEST_S = 1.0  # nobody's timeout is shorter
 _RETRY_WITHIN_S = 60.0
 
 
@@ -21,25 +23,31 @@ class _HangUp(NamedTuple):
     at: float
     after_s: float
     was_silent: bool  # no keep-alive had been sent
-    request: int  # a digest
+    mark_at: int  # a fingerprint near its prompt's end, which later turns contain
+    mark: bytes
     waited_s: float  # with its earlier tries
 
 
 class HangUps:
     def __init__(self) -> None:
-        # Under digests: each conversation's latest, each client's latest, and each client's timer.
+        # Under digests: the latest of each request, conversation and client, and each client's timer.
         self._known: OrderedDict[tuple[str, int], _HangUp] = OrderedDict()
 
     def note(self, decision: Decision, now: float) -> None:
         after_s = now - decision.request.record.started_at
-        waited_s = decision.job.waited_s + after_s
-        hang_up = _HangUp(now, after_s, not decision.is_committed, _request(decision), waited_s)
+        if after_s < _SHORTEST_S:
+            return
+        chain, waited_s = decision.parsed.prompt.chain, decision.job.waited_s + after_s
+        mark_at = max(0, len(chain) - 2 * WIDTH)
+        mark = chain[mark_at : mark_at + WIDTH]
+        hang_up = _HangUp(now, after_s, not decision.is_committed, mark_at, mark, waited_s)
         client = _client(decision)
         last = self._recent("client", client, now)
         # Requests that end together may just be a job that was stopped.
         if last and abs(last.after_s - after_s) < _SAME_WAIT_S and now - last.at > 4 * _SAME_WAIT_S:
             self._keep("timer", client, hang_up)
         self._keep("client", client, hang_up)
+        self._keep("request", _request(decision), hang_up)
         self._keep("conversation", _conversation(decision), hang_up)
 
     def recall(self, decision: Decision, now: float) -> tuple[Limits, float]:
@@ -49,10 +57,12 @@ class HangUps:
         limits, waited_s = NOTHING_LEARNT, 0.0
         if timer := self._recent("timer", _client(decision), now):
             limits = Limits(timer.after_s) if timer.was_silent else Limits(total_s=timer.after_s)
-        if own := self._recent("conversation", _conversation(decision), now):
+        if own := self._recent("request", _request(decision), now):
+            waited_s = own.waited_s if now - own.at < _RETRY_WITHIN_S else 0
+        else:
+            own = self._recent("conversation", _conversation(decision), now)
+        if own and decision.parsed.prompt.chain.startswith(own.mark, own.mark_at):
             limits = limits._replace(total_s=min(limits.total_s, own.after_s))
-            if own.request == _request(decision) and now - own.at < _RETRY_WITHIN_S:
-                waited_s = own.waited_s
         return limits, waited_s
 
     def _recent(self, kind: str, key: int, now: float) -> _HangUp | None:
@@ -72,9 +82,9 @@ def _client(decision: Decision) -> int:
 
 
 def _conversation(decision: Decision) -> int:
-    prompt = decision.parsed.prompt
-    return hash((decision.caller.tenant, prompt.opening or prompt.chain))
+    return hash((decision.caller.tenant, decision.parsed.prompt.opening))
 
 
 def _request(decision: Decision) -> int:
-    return hash((decision.parsed.prompt.chain, decision.parsed.prompt.tokens))
+    prompt = decision.parsed.prompt
+    return hash((decision.caller.tenant, prompt.chain, prompt.tokens))

@@ -132,8 +132,9 @@ class TestHeld:
 
     async def test_a_hang_up_shortens_that_conversations_holds_and_no_others(self, stack):
         _, router = await held_router(stack)
-        await hang_up(router, chat("rules", 1), 40, PYTHON)
-        bodies = chat("rules", 1), chat("rules", 1, "one", 2), chat("rules", 3)
+        turns = "rules", 1, "one", 2
+        await hang_up(router, chat(*turns), 40, PYTHON)
+        bodies = chat(*turns), chat(*turns, "two", 3), chat("rules", 1, "one", 4)
         replies = await asyncio.gather(*(timed(router, body, PYTHON) for body in bodies))
         assert [round(seconds) for _, seconds in replies] == [20, 20, 300]
 

@@ -113,8 +113,8 @@ def running(rig, count):
 def test_the_more_a_prompt_has_cached_the_fuller_it_may_make_a_replica():
     rig = Crowd()
     running(rig, 8)
-    rig.place(("young", 2048)).close(now=10)
-    jobs = [rig.ask("new", now=10), rig.ask("young", 8, 2048, now=10), rig.ask(0, 9, now=10)]
+    rig.place(("young", 6400)).close(now=10)
+    jobs = [rig.ask("new", now=10), rig.ask("young", 40, 6400, now=10), rig.ask(0, 9, now=10)]
     assert [job.waits_for for job in jobs] == ["no_room", "no_room", None]
 
 
@@ -151,3 +151,13 @@ def test_people_and_short_jobs_are_not_held_behind_agents():
     assert len(held["Agents"]) > 2 * len(free["Agents"]) and max(held["Agents"]) > 100
     for name in ("People", "Jobs of five turns"):
         assert percentile(held[name], 99) < 2 * max(free[name])
+
+
+def test_a_conversation_that_pauses_far_longer_than_the_rest_is_not_held():
+    rig = Crowd()
+    rig.scheduler.place(rig.job("person", 0), rig.replicas, 4).close(now=4)
+    rig.scheduler.tick(30)
+    for agent in range(12):
+        rig.scheduler.place(rig.job(f"agent{agent}", 0), rig.replicas, 30).close(now=30)
+    jobs = [rig.ask(name, 1, now=30.5) for name in ("agent0", "person")]
+    assert [job.waits_for for job in jobs] == ["no_room", None]
