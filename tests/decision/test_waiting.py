@@ -1,6 +1,7 @@
 """What a client sees of a wait."""
 
 import asyncio
+import contextlib
 import socket
 import time
 
@@ -11,6 +12,8 @@ from aiohttp import web
 
 from router.api.events import KEEP_ALIVE, KEEP_ALIVE_EVENT, PING
 from router.lab.engine.replica import MODEL
+from router.lab.workloads.agent_tasks import ClosedLoop, coding_task
+from router.lab.workloads.generators import Size
 from router.lab.workloads.words import text_of
 from tests.rig.stack import CHAT, TENANTS, TOKEN, chat, key, open_stream, until
 
@@ -228,3 +231,26 @@ async def test_tcp_probes_keep_a_silent_connection_known_to_balancers(stack):
     accepted = connection.transport.get_extra_info("socket")
     assert accepted.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
     assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) < 60
+
+
+@pytest.mark.slow
+async def test_agents_that_do_not_stream_gain_as_much_as_those_that_do(stack):
+    async def turns(streams, **queue):
+        replica = await stack.replica(cache_tokens=20_000, prefill_tokens_per_s=2000, step_s=0.05)
+        router, answered = await stack.router([replica], health={"interval_s": 1}, queue=queue), []
+        loop = ClosedLoop(14, coding_task(Size(0, 1200, 6), (14, 26)), 600)
+
+        async def agent(number):
+            for step in loop.steps(number):
+                await asyncio.sleep(step.wait_s)
+                body = step.request.body() | {"model": MODEL, "stream": streams}
+                answered.append((await router.post(body, headers=PYTHON)).status)
+
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*map(agent, range(loop.agents))), loop.seconds)
+        return answered.count(200)
+
+    unheld, streamed, whole = await asyncio.gather(
+        turns(True, max_hold_s=0), turns(True), turns(False)
+    )
+    assert streamed > 1.5 * unheld and whole - unheld > 0.9 * (streamed - unheld)
