@@ -8,19 +8,26 @@ import math
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from statistics import geometric_mean
 from typing import Annotated, Any, NamedTuple
 from unittest.mock import patch
 
 import typer
 
-from loadtests.benchmarks import agents, capacity, differential
+from loadtests.benchmarks import agents, capacity
 from router.lab.display import print_table
-from router.lab.simulation.capacity import RESOLUTION, Slo
+from router.lab.engine.profiles import PROFILES
+from router.lab.simulation.arrivals import arrivals_of
+from router.lab.simulation.capacity import RESOLUTION, Slo, summarise, times_at
 from router.lab.simulation.capacity import capacity as highest_rate
+from router.lab.simulation.setup import Setup
+from router.lab.simulation.world import World
+from router.lab.workloads.generators import Planned, Size, plan
 from router.routing import admission, occupancy, pauses, policies, scheduler
 
 TINY = ["--only hold --seeds 1 --jobs 1 --seconds 200"]
+
+REPLICAS = 4
+SIZE = Size(REPLICAS * Setup().engine.cache_tokens)
 
 
 class Run(NamedTuple):
@@ -42,21 +49,46 @@ def closed_loop(name: str, **cell: Any) -> Traffic:
     return Traffic(name, turns_per_s)
 
 
-def open_loop(name: str, workload: str, **changes: Any) -> Traffic:
+def open_loop(name: str, planned: Callable[[int], list[Planned]], **changes: Any) -> Traffic:
     def rate(run: Run) -> float:
-        setup, arrivals = capacity.prepare(capacity.Cell(workload, 4, 438_000, run.seed, 0.7, 3000))
-        return highest_rate(replace(setup, **changes), arrivals, Slo(), 20, RESOLUTION**8)
+        setup = replace(Setup(REPLICAS, seed=run.seed), **changes)
+        arrivals = arrivals_of(planned(run.seed), setup.engine.block_tokens)
+        return highest_rate(setup, arrivals, Slo(), 20, RESOLUTION**8)
 
     return Traffic(name, rate)
 
 
-def batches(run: Run) -> float:
-    return 1 / geometric_mean(differential.compare(10 * run.seed + n)[1] for n in range(10))
+def workload(name: str, size: Size = SIZE) -> Callable[[int], list[Planned]]:
+    return lambda seed: plan(name, size, 3000, 1, seed)
+
+
+def questions_and_documents(seed: int) -> list[Planned]:
+    short, long = (workload("unique", Size(0, tokens, 400))(seed) for tokens in (100, 16_000))
+    return [replace(long[n], at=one.at) if n % 20 == 0 else one for n, one in enumerate(short)]
+
+
+def promptness(run: Run) -> float:
+    """At a rate that the fleet carries."""
+    arrivals = arrivals_of(workload("chat")(run.seed), 512)
+    outcomes = World(Setup(REPLICAS, seed=run.seed)).run(arrivals, times_at(arrivals, 26))
+    return 1 / summarise(outcomes, Slo())["first_token_ms"]["p99"]
 
 
 CROWDED = closed_loop("Sessions, twice the fit")
-QUICK = closed_loop("Quick agents, twice the fit", agents="quick", times=2.5, seconds=1200)
-CHAT, AGENTS = (open_loop(f"`{name}`", name) for name in ("chat", "long-agents"))
+QUICK = closed_loop("Quick agents, 20 a replica", agents="quick", times=2.5, seconds=1200)
+CHAT, HOT = (open_loop(f"`{name}`", workload(name)) for name in ("chat", "hot"))
+LONG_AGENTS = open_loop(
+    "`long-agents`, on 8 of h100-70b",
+    workload("long-agents", Size(2 * SIZE.fleet_cache_tokens)),
+    replicas=8,
+    engine=replace(PROFILES["h100-70b"], block_tokens=512),
+)
+MIXED = open_loop("Short and long prompts", questions_and_documents)
+FEW_SLOTS = open_loop(
+    "The same, with 32 slots",
+    questions_and_documents,
+    engine=replace(Setup().engine, max_num_seqs=32),
+)
 
 
 def tuning(**changes: float) -> Any:
@@ -87,15 +119,21 @@ PARTS: dict[str, tuple[Any, Traffic]] = {
     "room-to-grow": (patch.object(admission, "FILL", admission.FULL), QUICK),
     "larger-hits-first": (patch.object(admission, "FULL", admission.FILL), QUICK),
     "cap-on-keep-time": (patch.object(pauses, "_MOST_OF_REFILL", math.inf), CROWDED),
-    "hold-only-under-pressure": (patch.object(scheduler, "_CONTENDED_FOR_S", math.inf), AGENTS),
+    "hold-only-under-pressure": (
+        patch.object(scheduler, "_CONTENDED_ABOVE", 0),
+        Traffic("`chat`, by 1 / p99 first token", promptness),
+    ),
     "miss-cost": (with_miss_cost(1), CHAT),
-    "popular-openings": (without_popular_openings(), open_loop("`hot`", "hot")),
-    "in-flight-cost": (tuning(in_flight_cost=0), AGENTS),
-    "stall-cost": (tuning(stall_cost=0), AGENTS),
-    "request-cost": (patch.object(policies, "_REQUEST_COST", 0), Traffic("Random fleets", batches)),
+    "popular-openings": (without_popular_openings(), HOT),
+    "in-flight-cost": (
+        tuning(in_flight_cost=0),
+        LONG_AGENTS,
+    ),
+    "stall-cost": (tuning(stall_cost=0), MIXED),
+    "request-cost": (patch.object(policies, "_REQUEST_COST", 0), FEW_SLOTS),
     "measured-speeds": (
         patch.object(scheduler, "compare_speeds", lambda engines: None),
-        open_loop("`unique`, on mixed GPUs", "unique", speeds=(1, 0.4)),
+        open_loop("`unique`, on mixed GPUs", workload("unique"), speeds=(1, 0.4)),
     ),
 }
 
@@ -128,7 +166,7 @@ def main(
             pairs = zip(offs, whole[traffic], strict=True)
             ratios = [off.result() / on.result() for off, on in pairs]
             rows.append([part, traffic.name, capacity.span(ratios)])
-    print_table(["Switched off", "Traffic", "Of the whole rule's throughput"], rows)
+    print_table(["Switched off", "Traffic", "Of the whole rule's figure"], rows)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ _SHORT_OF_TYPICAL = 0.6
 _ANSWERS_PER_TICK = 16  # more would hold up the streams
 _SATURATED_TICK_S, _TICK_S = 0.01, 0.1
 _LEARN_EVERY_S = 1.0
-_CONTENDED_FOR_S = 60.0  # after the pressure was last over 1
+_CONTENDED_ABOVE, _CONTENDED_FOR_S = 1.0, 60.0  # a pressure, and the time after it was last passed
 
 
 @dataclass(frozen=True)
@@ -297,5 +297,5 @@ class Scheduler:
                 waiting = self.queue.prompt_tokens[key] + self.peer_lines.tokens[key]
                 protected = sum(replica.protected_tokens for replica in replicas)
                 self.pressure[model] = (protected + waiting) / capacity
-                if self.pressure[model] > 1:
+                if self.pressure[model] > _CONTENDED_ABOVE:
                     self._contended_until[model] = now + _CONTENDED_FOR_S
