@@ -66,11 +66,11 @@ class Waiting:
         caller, prompt = decision.caller, job.prompt
         max_hold_s, job.max_wait_s = self._settings.bounds(caller.max_hold_s, caller.max_wait_s)
         learnt, job.waited_s = self._hang_ups.recall(decision, request.record.started_at)
+        if not self._scheduler.could_hold(job):
+            return
         # A refusal for length has to come with its status, since that makes an agent compact.
         tokens = int(prompt.tokens * (1 if prompt.exact else _ESTIMATE_ERROR))
-        if self._scheduler.may_hold and not self._fleet.is_too_long(
-            job.constraint.model, tokens + parsed.max_output_tokens
-        ):
+        if not self._fleet.is_too_long(job.constraint.model, tokens + parsed.max_output_tokens):
             streams = parsed.stream and request.keep_alive is not None
             job.max_hold_s = patience_of(request, streams, max_hold_s, learnt).hold_s
             if job.max_wait_s:

@@ -112,6 +112,7 @@ class Placer:
         self.policy: Policy = make_policy(policy, tuning, self.ring, stride)
         self.follows_caches = policy == "warm"
         self.replicas: dict[str, Replica] = {}
+        self.least_cache_tokens = 0
         self._has_large_blocks = False
         self._misses: dict[Replica, Misses] = {}
         self._deadlines: list[tuple[float, int, Lease]] = []
@@ -122,6 +123,7 @@ class Placer:
         """Replicas that are `leaving` get no requests, but what their tiers hold stays known."""
         self.replicas = {replica.name: replica for replica in replicas}
         self._has_large_blocks = any(r.block_tokens > self.occupancy.stride for r in replicas)
+        self.least_cache_tokens = min((r.cache_tokens for r in replicas), default=0)
         self.ring.set_members(replicas)
         self.occupancy.set_members(replicas, leaving)
         self._misses = {r: self._misses.get(r) or Misses(r, self.occupancy) for r in replicas}

@@ -109,4 +109,5 @@ class Protection:
         return len(chain) // WIDTH * self._occupancy.stride
 
     def _is_long(self, replica: Replica, chain: bytes) -> bool:
-        return len(chain) > WIDTH and self._tokens_of(chain) > SHORT * replica.cache_tokens
+        strides = len(chain) // WIDTH
+        return strides > 1 and strides * self._occupancy.stride > SHORT * replica.cache_tokens

@@ -85,6 +85,10 @@ class Scheduler:
         own = sum(self.queue.flows[key].total() for key in keys if key in self.queue.flows)
         return own + sum(self.peer_lines.requests[key] for key in keys)
 
+    def could_hold(self, job: Job) -> bool:
+        """False for most requests, whose callers need not then work out `max_hold_s`."""
+        return self.may_hold and job.prompt.tokens > SHORT * self.placer.least_cache_tokens
+
     def stats_of(self, replica: Replica) -> EngineStats:
         return self._engines.get(replica) or EngineStats(replica)
 
