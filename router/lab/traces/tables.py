@@ -32,7 +32,7 @@ def read(path: Path, text: str) -> list[Planned]:
     columns = next((names for names in (_AZURE, _BURST_GPT) if header >= set(names)), None)
     if not columns:
         raise ConfigError(
-            f"{path}: line 1: not a trace. Write one JSON object on each line, or CSV with the "
+            f"{path}: line 1: not a trace. Write one JSON object on each line, or CSV with commas and the "
             f"columns {', '.join(_AZURE)} or {', '.join(_BURST_GPT)}"
         )
     planned = []
