@@ -44,7 +44,9 @@ class Lane:
         if self.waits_for == "saturated" and self.overload.holds(
             now, len(jobs), now - jobs[0].arrived_at, jobs[0].max_wait_s
         ):
-            return jobs[bisect_left(jobs, now - late_after_s, key=_due_at) % len(jobs)]
+            since = now - late_after_s
+            later = jobs[bisect_left(jobs, since, key=_due_at) :]  # none is due before it arrives
+            return next((job for job in later if job.arrived_at >= since), jobs[0])
         return jobs[0]
 
 
@@ -147,7 +149,7 @@ class FairQueue:
         """The job to refuse when the line is full: from the lowest class's most crowded tenant."""
         flow = max(self._sizes, key=lambda flow: (flow.priority, self._sizes[flow] / flow.weight))
         jobs = max((lane.jobs for lane in reversed(self._lanes[flow].values())), key=len)
-        is_late = jobs[0].waits_for == "saturated" and jobs[0].due_at < late_before
+        is_late = jobs[0].waits_for == "saturated" and jobs[0].arrived_at < late_before
         return jobs[0] if is_late else jobs[-1]
 
     def _count(self, job: Job, reason: Wait, change: int) -> None:

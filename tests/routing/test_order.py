@@ -143,3 +143,12 @@ def test_by_default_no_count_bounds_the_line():
     for number in range(5000):
         rig.queue(number, 2100)
     assert len(rig.outcomes) == 1 and len(rig.scheduler.queue) == 4999
+
+
+def test_a_long_prompt_is_late_by_its_arrival_and_not_by_its_turn(busy):
+    busy.queue("refused", 8192)
+    busy.queue("late", 8192, now=0.5)
+    for _ in range(99):
+        busy.queue("fresh", 8192, now=1.6)
+    assert busy.outcomes.pop() == ("refused", "queue_full")
+    assert busy.serve(100, now=1.6).index("late") == 99
