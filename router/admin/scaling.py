@@ -23,11 +23,12 @@ class Scaling:
 
     def by_model(self) -> dict[str, tuple[int, float]]:
         """The servers that are up, and that are needed."""
-        fleet, found = self._fleet, {model: figures for model, *figures in self._demand.by_model()}
-        sizes = {model: (int(up), needed) for model, (up, needed) in found.items()}
+        fleet = self._fleet
+        sizes = {model: (up, needed) for model, up, needed in self._demand.by_model()}
         for name, waiting in standby.by_model(fleet, self._queue).items():
             model = fleet.models[name].base if name in fleet.models else name
             up, needed = sizes.get(model, (0, 0))
-            # What a first replica can carry is not known, and one that is down is no spare.
-            sizes[model] = up, max(needed, 1, len(fleet.serving(model))) if waiting else needed
+            if waiting or not up:
+                # What a first replica can carry is not known, and one that is down is no spare.
+                sizes[model] = up, max(needed, min(1, waiting), len(fleet.serving(model)))
         return sizes

@@ -72,3 +72,13 @@ async def test_a_brief_request_keeps_one_replica_and_a_probe_does_not(stack):
     await router.post(chat(1))
     await asyncio.sleep(3)
     assert await needed(router) == 1
+
+
+async def test_a_pool_that_is_all_down_keeps_its_size(stack):
+    replicas = await stack.replicas(3)
+    router = await stack.router(replicas, health=HEALTH)
+    await asyncio.sleep(2)
+    for replica in replicas:
+        replica.health_status = 500
+    await asyncio.sleep(90)
+    assert await router.metric("replicas_serving") == 0 and await needed(router) == 3
