@@ -78,7 +78,7 @@ async def test_an_engine_reports_the_work_that_the_scaling_signal_counts(stack, 
 
     async def report():
         async with stack.http.get(f"{servers[1]}/metrics") as reply:
-            return parse_metrics(await reply.text()).engines[0].report()
+            return parse_metrics(await reply.text()).engines[0].report(has_adapters=False)
 
     before = await report()
     assert is_whole(await router.post(fresh(9, max_tokens=50)))
