@@ -26,7 +26,7 @@ RATE = 24.0
 SPEC = EngineSpec(cache_tokens=40_000, step_s=0.01, prefill_tokens_per_s=12_000)
 SIZE = Size(REPLICAS * SPEC.cache_tokens, prompt_tokens=2000, output_tokens=12, working_set=0.5)
 
-AGENTS, AGENT_REPLICAS = 28, 2  # about twice as many as fit
+AGENTS, AGENT_REPLICAS = 44, 2  # about twice as many as fit
 AGENT_SPEC = replace(SPEC, cache_tokens=20_000, prefill_tokens_per_s=8000)
 # They pause as recorded coding sessions do, at a pace to suit these small caches.
 AGENT_TASK = paced_task(Size(0, prompt_tokens=1200, output_tokens=6), turns=(14, 26), pace=0.02)
