@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from matplotlib.figure import Figure
 
+from loadtests.benchmarks.capacity import span
 from router.decision.patience import LONGEST_S
 from router.lab.display import number, print_table
 from router.lab.engine.profiles import PROFILES
@@ -75,8 +76,7 @@ def ratios(pairs: Iterable[Pair]) -> list[float]:
 
 
 def gain(pairs: list[Pair]) -> str:
-    found = ratios(pairs)
-    return f"{geometric_mean(found):.2f} ({min(found):.2f}-{max(found):.2f})"
+    return span(ratios(pairs))
 
 
 def first_tokens(answers: Iterable[Answer]) -> str:

@@ -12,7 +12,7 @@ from router.api.errors import ApiError
 from router.config.settings import QueueSettings
 from router.decision.decision import Decision
 from router.decision.hang_ups import NOTHING_LEARNT, HangUps
-from router.decision.patience import KEEP_ALIVE_S, Limits, is_sdk, keep_alive_for, patience_of
+from router.decision.patience import KEEP_ALIVE_S, is_sdk, keep_alive_for, patience_of
 from router.fleet.fleet import Fleet
 from router.prompt.chain import Prompt
 from router.routing.constraint import Constraint
@@ -144,8 +144,10 @@ class Waiting:
             answer = await self._delivered(decision, job, streams)
         if isinstance(answer, Exception):
             raise answer
-        if isinstance(answer, Lease) or answer == "ready":
-            return None if isinstance(answer, str) else answer
+        if isinstance(answer, Lease):
+            return answer
+        if answer == "ready":
+            return None
         if not job.is_ready and is_sdk(decision.request.headers) and await self.back_off(decision):
             answer = self._scheduler.submit(job, time.monotonic())
             return await self._answer(decision, job, answer, streams)
@@ -183,7 +185,7 @@ class Waiting:
         """Until its answer begins, since the engine's queue may add to the wait."""
         request, handler, keeping = decision.request, asyncio.current_task(), None
         if streams and request.keep_alive:
-            learnt: Limits = NOTHING_LEARNT
+            learnt = NOTHING_LEARNT
             if not job.is_ready:
                 learnt, _ = self._hang_ups.recall(decision, request.record.started_at)
             after_s = patience_of(request, streams, None, learnt).keep_alive_after_s

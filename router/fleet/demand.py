@@ -52,7 +52,7 @@ class _Use:
     gpu_cache: _Mean = field(default_factory=_Mean)
     answered: _Mean = field(default_factory=_Mean)
     pausing_tokens: _Mean = field(default_factory=_Mean)
-    paused_token_s: float | None = None  # the counter, at the last sample
+    paused_token_s: float = 0.0  # the counter, at the last sample
     slots: float = math.inf  # of one engine
     placed: float = 0  # requests, by this router
     active_at: float = -math.inf

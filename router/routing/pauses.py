@@ -55,9 +55,9 @@ class Pauses:
 
     def learn(self, refill_s: float) -> None:
         pauses = sorted(pause for _, pause in self._pauses)
-        self._usual_s = usual_s = max(_LEAST_S, pauses[int(_PERCENTILE * len(pauses))])
-        self._slow_s = min(usual_s, max(_LEAST_S, _SLOW * pauses[len(pauses) // 2]))
-        keep_s = min(usual_s, _MOST_OF_REFILL * refill_s)
+        self._usual_s = max(_LEAST_S, pauses[int(_PERCENTILE * len(pauses))])
+        self._slow_s = min(self._usual_s, max(_LEAST_S, _SLOW * pauses[len(pauses) // 2]))
+        keep_s = min(self._usual_s, _MOST_OF_REFILL * refill_s)
         least = max(_LEAST_SAMPLES, _LEAST_CONTINUED * (self._prompts - self._pauses[0][0]))
         self.keep_s = keep_s if bisect_right(pauses, refill_s) >= least else 0
 

@@ -1,6 +1,5 @@
 """What routers tell each other of their lines, so that priorities and weights hold across them."""
 
-from collections import Counter
 from typing import Annotated
 
 import msgspec
@@ -36,8 +35,12 @@ class PeerLines:
         self._queue = queue
         self._by_router: dict[str, list[Waiting]] = {}
         self._waiting: dict[tuple[Wait, str], list[Waiting]] = {}
-        self.requests: Counter[tuple[Wait, str]] = Counter()
-        self.tokens: Counter[tuple[Wait, str]] = Counter()
+
+    def requests(self, key: tuple[Wait, str]) -> int:
+        return sum(int(waiting.requests) for waiting in self._waiting.get(key, ()))
+
+    def tokens(self, key: tuple[Wait, str]) -> int:
+        return sum(int(waiting.tokens) for waiting in self._waiting.get(key, ()))
 
     def news(self) -> LineNews:
         queue, news = self._queue, LineNews()
@@ -59,11 +62,9 @@ class PeerLines:
             return
         if news.waiting:
             self._by_router[router] = news.waiting[:_MOST_MODELS]
-        self._waiting, self.requests, self.tokens = {}, Counter(), Counter()
+        self._waiting = {}
         for waiting in (each for line in self._by_router.values() for each in line):
             self._waiting.setdefault((waiting.reason, waiting.model), []).append(waiting)
-            self.requests[waiting.reason, waiting.model] += int(waiting.requests)
-            self.tokens[waiting.reason, waiting.model] += int(waiting.tokens)
 
     def outrank(self, flow: Flow, reason: Wait, model: str) -> bool:
         """Whether a peer's next job is of a higher class, or of a tenant that is clearly behind."""

@@ -142,10 +142,11 @@ class Warm:
             load + miss_cost * (prompt.tokens - (depth if depth > popular else popular))
             for load, depth in zip(loads, depths, strict=True)
         ]
-        for index, replica in enumerate(candidates) if offloaded else ():
-            if offloaded and replica in offloaded and depths[index] > popular:
-                tokens = min(offloaded[replica], depths[index] - popular)
-                costs[index] += replica.offload_price * tokens
+        if offloaded:
+            for index, replica in enumerate(candidates):
+                if replica in offloaded and depths[index] > popular:
+                    tokens = min(offloaded[replica], depths[index] - popular)
+                    costs[index] += replica.offload_price * tokens
         home, discount = None, _HOME_DISCOUNT
         if self.peers_unheard and deepest + 2 * self._stride <= prompt.opening_tokens:
             # A peer may have begun this conversation, and would have sent it to the same home.

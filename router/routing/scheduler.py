@@ -83,7 +83,7 @@ class Scheduler:
         """The model's requests that wait for room or their turn, on any router."""
         keys: list[tuple[Wait, str]] = [("no_room", model), ("saturated", model)]
         own = sum(self.queue.flows[key].total() for key in keys if key in self.queue.flows)
-        return own + sum(self.peer_lines.requests[key] for key in keys)
+        return own + sum(self.peer_lines.requests(key) for key in keys)
 
     def could_hold(self, job: Job) -> bool:
         """False for most requests, whose callers need not then work out `max_hold_s`."""
@@ -298,7 +298,7 @@ class Scheduler:
             if not is_prefiller and (capacity := sum(r.capacity_tokens for r in replicas)):
                 protection.pauses[model].learn(median(engine.refill_s for engine in engines))
                 key: tuple[Wait, str] = "no_room", model
-                waiting = self.queue.prompt_tokens[key] + self.peer_lines.tokens[key]
+                waiting = self.queue.prompt_tokens[key] + self.peer_lines.tokens(key)
                 protected = sum(replica.protected_tokens for replica in replicas)
                 self.pressure[model] = (protected + waiting) / capacity
                 if self.pressure[model] > _CONTENDED_ABOVE:

@@ -24,15 +24,13 @@ class SimRouter:
     def __init__(self, setup: Setup, engines: Mapping[str, Engine], pool: BlockStore) -> None:
         self._setup, self.has_changed = setup, False
         self.wanted_reports: dict[Replica, None] = {}
-        self.replicas = [_replica(setup, *named) for named in enumerate(engines)]
-        self._prefillers = self.replicas[: setup.prefillers]
-        self._decoders = self.replicas[setup.prefillers :]
         # Each decoder's leases whose KV is with a prefiller, and the tokens that it had of each.
-        self.awaited: dict[Replica, dict[Lease, int]] = {replica: {} for replica in self._decoders}
+        self.awaited: dict[Replica, dict[Lease, int]] = {}
         shares = setup.routers > 1 and setup.hint_delay_s is not None
         self.outbox = Outbox(Metrics().hints) if shares else None
         self.placer = _placer(setup, engines, pool, self.outbox, self._note_change)
-        self.placer.set_members(self.replicas)
+        self._set_replicas([_replica(setup, *named) for named in enumerate(engines)])
+        self._prefillers = self.replicas[: setup.prefillers]
         limits = setup.limits if setup.policy in OUR_POLICIES else QueueLimits(max_requests=0)
         self.scheduler = Scheduler(self.placer, self, limits)
         self._peers = Peers(self.scheduler)
