@@ -1,6 +1,6 @@
 """Switches off each part of the scheduler's rule, on traffic that needs it. Simulated.
 
-A part stays in the rule only while switching it off costs 3% or more here.
+A part earns its place if switching it off costs 3% or more.
 """
 
 import contextlib
