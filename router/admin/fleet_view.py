@@ -63,6 +63,8 @@ def _describe_replica(fleet: Fleet, server: Server, number: int | None) -> dict[
         "cache_tokens": replica.cache_tokens,
         "cache_tokens_held": fleet.placer.occupancy.tokens_held(replica),
         "protected_tokens": replica.protected_tokens,
+        "capacity_tokens": replica.capacity_tokens,
+        "is_hybrid": replica.checkpoints is not None,
         "offload_tokens": replica.offload_tokens,
         "offload_tokens_held": fleet.placer.occupancy.tokens_offloaded(replica),
         "offload_is_assumed": replica.offload_is_assumed,

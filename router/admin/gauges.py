@@ -119,6 +119,9 @@ def _export_fleet(metrics: Metrics, fleet: Fleet, queue: FairQueue) -> None:
     per_replica("tokens", "Tokens of the requests in flight.", lambda r: r.tokens)
     per_replica("cache_tokens", "The size of its prefix cache.", lambda r: r.cache_tokens)
     per_replica("cache_held_tokens", "Tokens believed cached.", fleet.placer.occupancy.tokens_held)
+    per_replica(
+        "capacity_tokens", "What its caches really hold, as learnt.", lambda r: r.capacity_tokens
+    )
     per_replica("offload_tokens", "The size of its tier below the GPU.", lambda r: r.offload_tokens)
     per_replica(
         "offload_held_tokens",

@@ -19,6 +19,7 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+TOO_LONG = re.compile(rb"maximum context length|maximum model length|max_model_len")
 _MESSAGE = re.compile(rb'"message": ?("(?:[^"\\]|\\.){1,2000}")')
 
 
@@ -46,12 +47,23 @@ class ApiError(Exception):
         return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
 
     def event(self, api: Api) -> bytes:
-        """Ends a stream whose status has already been sent. The official SDKs raise on it."""
+        """Ends a stream whose status has already been sent. The official SDKs raise on an `error`
+        event, while Codex skips that and reads `response.failed`."""
         body = self.body(api)
+        if api == "openai":
+            return f"data: {json.dumps(body)}\n\n".encode()
+        events = [body]
         if api == "responses":
-            body |= {**body["error"], "type": "error", "sequence_number": 0}
-        name = "" if api == "openai" else "event: error\n"
-        return f"{name}data: {json.dumps(body)}\n\n".encode()
+            failed = {"object": "response", "status": "failed", "output": [], **body}
+            if wait_s := self.status == 429 and self.headers.get("Retry-After"):
+                # Codex waits for as long as a message with this code says, and tries again.
+                message = f"{self.message} Please try again in {wait_s}s."
+                failed["error"] = {"code": "rate_limit_exceeded", "message": message}
+            events = [
+                {**body, **body["error"], "type": "error", "sequence_number": 0},
+                {"type": "response.failed", "sequence_number": 1, "response": failed},
+            ]
+        return "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events).encode()
 
 
 def quoted_error(status: int, body: bytes) -> ApiError:
@@ -61,4 +73,5 @@ def quoted_error(status: int, body: bytes) -> ApiError:
         message = str(json.loads(found[1] if found else b""))
     except ValueError:
         message = f"The replica answered with status {status}, and not with a stream."
-    return ApiError(status if status >= 400 else 502, "upstream_error", message)
+    code = "context_length_exceeded" if TOO_LONG.search(body, 0, 8192) else "upstream_error"
+    return ApiError(status if status >= 400 else 502, code, message)

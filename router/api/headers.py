@@ -19,3 +19,7 @@ _SAFE_ID = re.compile(r"[A-Za-z0-9._:=+/-]{1,128}")
 def request_id(headers: Mapping[str, str]) -> str:
     given = headers.get(REQUEST_ID)
     return given if given and _SAFE_ID.fullmatch(given) else f"{random.getrandbits(128):032x}"
+
+
+def is_codex(headers: Mapping[str, str]) -> bool:
+    return headers.get("originator", "").startswith("codex")

@@ -17,6 +17,7 @@ _NEW_TEXT = {
     # Its other events repeat the request, and the text so far.
     "/v1/responses": re.compile(rb'\.delta\r?\ndata:[^\n]*?"delta": ?' + _STRING),
 }
+_NEW_IDS = re.compile(rb'"token_ids": ?\[([^\]]+)')
 # Scripts that have no spaces are taken four characters at a time, which few tokens exceed.
 _WORD = r"[\u3000-\ufaff]{1,4}|[0-9A-Za-z_\x80-\u2fff\ufb00-\U0010ffff]+(?:'[a-z]+)?"
 _SIGNS = r"[!-/:-@\[-^`{-~]"
@@ -26,6 +27,8 @@ _decode = msgspec.json.Decoder(list[str]).decode
 
 def output_tokens(route: Route, events: bytes, one_each: bool = False) -> int:
     """`events` must be whole. With `one_each`, an event counts once however long its text is."""
+    if route.takes_ids:
+        return sum(1 + ids.count(b",") for ids in _NEW_IDS.findall(events))
     texts = _NEW_TEXT.get(route.path, _IN_DELTA).findall(events)
     if one_each:
         return len(texts)

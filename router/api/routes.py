@@ -1,7 +1,7 @@
 """The one table of routes that reach a replica. vLLM's others include unguarded admin routes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from router.prompt.fingerprint import Reader
@@ -9,11 +9,13 @@ from router.prompt.loose import read_cohere_embed, read_loosely, read_scores
 from router.prompt.messages_api import read_messages
 from router.prompt.openai_api import read_chat, read_chat_batch, read_completions, read_embeddings
 from router.prompt.responses_api import read_responses
+from router.prompt.token_api import read_token_ids
 
 Api = Literal["openai", "messages", "responses"]
 
 
 _CHAT_LIMITS = ("max_completion_tokens", "max_tokens")
+_SCALE_OUT = "--enable-scale-out"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,9 @@ class Route:
     usage_on_request: bool = False  # its streams have usage only if they are asked to
     is_pooling: bool = False  # it generates nothing, so it ends with its prefill
     takes_form: bool = False  # its body is multipart, and not JSON
+    takes_ids: bool = False  # its callers are RL trainers, and its limits are in `sampling_params`
+    echoes_salt: bool = False  # it runs no model, and its reply is the request as vLLM reads it
+    flag: str = ""  # that vLLM needs in order to offer it
     is_passed: bool = False  # the operator has listed it, and nothing is known of it
 
     @property
@@ -45,6 +50,11 @@ MODELS = Route("GET", "/v1/models")
 RESPONSES = Route(
     "POST", "/v1/responses", "responses", read_responses, answer_limits=("max_output_tokens",)
 )
+GENERATE = replace(
+    _open_ai("/inference/v1/generate", read_token_ids, ("max_tokens",)),
+    takes_ids=True,
+    flag=_SCALE_OUT,
+)
 GET_RESPONSE = Route("GET", "/v1/responses/{id}", "responses")
 CANCEL_RESPONSE = Route("POST", "/v1/responses/{id}/cancel", "responses")
 
@@ -55,6 +65,11 @@ ROUTES = {
         _open_ai("/v1/chat/completions/batch", read_chat_batch, _CHAT_LIMITS, streams=False),
         _open_ai("/v1/completions", read_completions, ("max_tokens",)),
         RESPONSES,
+        GENERATE,
+        *(
+            Route("POST", path, echoes_salt=True, flag=_SCALE_OUT)
+            for path in ("/v1/chat/completions/render", "/v1/completions/render")
+        ),
         Route("POST", "/v1/messages", "messages", read_messages, answer_limits=("max_tokens",)),
         Route("POST", "/v1/messages/count_tokens", "messages"),
         *(

@@ -57,6 +57,8 @@ class Surface:
             return (
                 Answer(503, (_TEXT, *cors), f"{cause}\n".encode()) if cause else Answer(200, cors)
             )
+        if (method, raw_path) == ("POST", "/finish_session"):
+            return Answer(200, (_JSON, *cors), b"{}")  # SkyRL tells its router; we keep no sessions
         if is_read and raw_path == "/version":
             versions = {"version": self._engine_version(), "warmroute": self._version}
             return Answer(200, (_JSON, *cors), json.dumps(versions).encode())

@@ -9,7 +9,7 @@ import msgspec
 import typer
 from typer import Argument, Option
 
-from router.cli.options import AgentKind, one_of, url_of
+from router.cli.options import AgentKind, Group, Rollouts, closed_loop, one_of, url_of
 from router.config.base import ConfigError
 
 app = typer.Typer(
@@ -28,6 +28,8 @@ def run(
     requests: Annotated[int, Option(min=1, help="Measured requests.")] = 200,
     rate: Annotated[float | None, Option(min=0.001, help="A second: 4, or a trace's own.")] = None,
     agents: Annotated[int | None, Option(min=1, help="Run this many in a closed loop.")] = None,
+    rollouts: Rollouts = None,
+    group: Group = 8,
     seconds: Annotated[float, Option(min=0.1, max=1e6, help="Of a closed loop.")] = 300,
     think_s: Annotated[float, Option(min=0, max=1e6, help="An agent's mean, between turns.")] = 2,
     agent_kind: Annotated[AgentKind, Option(help="paced: with recorded pauses.")] = "quick",
@@ -57,6 +59,7 @@ def run(
     from router.lab.bench.runner import Options, run_bench
     from router.lab.workloads.generators import WORKLOADS
 
+    agents, group = closed_loop(agents, rollouts, group)
     if own_requests and (trace or case not in ("cold", "warm")):
         raise ConfigError("--own-requests goes with --case cold or warm, and without --trace.")
     if agents and (own_requests or rate or case != "cold"):
@@ -89,7 +92,8 @@ def run(
         chat_template=chat_template,
         label=label,
         timeout_s=timeout,
-        agents=agents or 0,
+        agents=agents,
+        group=group,
         seconds=seconds,
         think_s=think_s,
         agent_kind=agent_kind,

@@ -1,6 +1,8 @@
 """What several commands share in reading their options."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from typer import Option
 
 from router.config.base import ConfigError
 from router.config.settings import base_url
@@ -19,3 +21,14 @@ def one_of(option: str, value: str, choices: tuple[str, ...] | list[str]) -> str
     if value not in choices:
         raise ConfigError(f"{option}: `{value}` is not known; use one of {', '.join(choices)}")
     return value
+
+
+Rollouts = Annotated[int | None, Option(min=1, help="Run one batch of this many, and time it.")]
+Group = Annotated[int, Option(min=1, help="Rollouts that begin with the same prompt.")]
+
+
+def closed_loop(agents: int | None, rollouts: int | None, group: int) -> tuple[int, int]:
+    """The number of agents, and their group's size if they are a batch."""
+    if agents and rollouts:
+        raise ConfigError("--agents runs for --seconds, and --rollouts until done: give only one.")
+    return (rollouts, group) if rollouts else (agents or 0, 0)

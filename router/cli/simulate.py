@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from router.cli.options import AgentKind, one_of
+from router.cli.options import AgentKind, Group, Rollouts, closed_loop, one_of
 from router.config.base import ConfigError
 from router.config.loading import read_yaml, validate
 from router.config.settings import Settings
@@ -32,6 +32,8 @@ def simulate(
     rate: Annotated[float | None, Option(min=0.001, help="Requests a second.")] = None,
     requests: Annotated[int | None, Option(min=1, help="Default: by fleet, or a trace.")] = None,
     agents: Annotated[int | None, Option(min=1, help="Run this many in a closed loop.")] = None,
+    rollouts: Rollouts = None,
+    group: Group = 8,
     seconds: Annotated[float, Option(min=1, max=1e6, help="Of a closed loop.")] = 1800,
     think_s: Annotated[float, Option(min=0, max=1e6, help="An agent's mean, between turns.")] = 2,
     agent_kind: Annotated[AgentKind, Option(help="paced: with recorded pauses.")] = "quick",
@@ -46,6 +48,7 @@ def simulate(
     gpu: Annotated[str | None, Option(help="h100-8b (the default), h100-32b or h100-70b.")] = None,
     fit: Annotated[Path | None, Option(help="Fit the engine to this bench run.")] = None,
     cache_tokens: Annotated[int | None, Option(min=1024, help="Of each replica.")] = None,
+    layout: Annotated[str, Option(help="Of its cache: full, gemma, gpt-oss or qwen.")] = "full",
     offload_tokens: Annotated[int, Option(min=0, help="A CPU tier for each replica.")] = 0,
     prefill_rate: Annotated[float | None, Option(min=1, help="Tokens a second.")] = None,
     step_ms: Annotated[float | None, Option(min=0.01, help="An engine step's fixed cost.")] = None,
@@ -66,6 +69,7 @@ def simulate(
 ) -> None:
     """Run the router's own routing code on simulated engines, in virtual time."""
     from router.lab.bench.run_file import read_run
+    from router.lab.engine.hybrid import LAYOUTS
     from router.lab.engine.profiles import DEFAULT_GPU, PROFILES
     from router.lab.simulation import notes, questions
     from router.lab.simulation.capacity import Slo
@@ -75,6 +79,7 @@ def simulate(
     from router.lab.traces.reshaping import cautions
     from router.lab.workloads import agent_tasks, generators
 
+    agents, group = closed_loop(agents, rollouts, group)
     file = read_yaml(config) if config else {}
     taken = {name: file[name] for name in questions.SETTINGS if name in file}
     settings = validate(Settings, taken, {(): str(config)})
@@ -100,6 +105,7 @@ def simulate(
         "step_s": step_ms and step_ms / 1000,
         "batch_tokens": batch_tokens,
         "max_num_seqs": max_num_seqs,
+        "layout": LAYOUTS[one_of("--layout", layout, list(LAYOUTS))],
     }
     given = {name: value for name, value in given.items() if value}
     gpu = one_of("--gpu", gpu or DEFAULT_GPU, list(PROFILES))
@@ -127,7 +133,7 @@ def simulate(
         if agents:
             built_in = agent_tasks.AGENT_KINDS[agent_kind]
             task = agent_tasks.recorded_task(planned) if planned else built_in(size)
-            load = agent_tasks.ClosedLoop(agents, task, seconds, think_s, seed)
+            load = agent_tasks.ClosedLoop(agents, task, seconds, think_s, seed, group)
         elif planned:
             load = Traffic.recorded(planned, requests or 0)
         else:
@@ -137,7 +143,9 @@ def simulate(
             chosen = one_of("--workload", workload, list(generators.WORKLOADS))
             count = requests or longer.steady_requests
             load = Traffic.generated(chosen, size, count, rate or 1.5 * replicas)
-        own = replace(setup, engine=replace(engine, block_tokens=_grain(planned, prompt_tokens)))
+        least = engine.layout.least_block_tokens if engine.layout else 0
+        grain = max(least, _grain(planned, prompt_tokens))
+        own = replace(setup, engine=replace(engine, block_tokens=grain))
         studies.append(study := questions.Study(load, own, settings, scope, slo, asked, name))
         if planned:
             study.notes += [*cautions(planned, bool(agents)), *notes.on_trace(planned, engine)]

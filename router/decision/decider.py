@@ -66,6 +66,8 @@ class Decider:
             pacer.note_request(routing_s)
             if not isinstance(answer, Lease):
                 await self.waiting.wait(decision, answer)
+            if decision.server.is_paused and request.route.may_run_model:
+                await self.waiting.outlast_pause(decision)
         except BaseException:
             decision.settle(was_sent=False)
             self._note_work_so_far(request)

@@ -51,6 +51,13 @@ def unknown_model(fleet: Fleet, caller: Caller, name: str) -> ApiError:
     return ApiError(404, "model_not_found", message)
 
 
+def not_offered(route: Route) -> ApiError:
+    advice = f" Start vLLM with {route.flag}." if route.flag else ""
+    return ApiError(
+        404, "unknown_route", f"The model's replicas do not offer {route.path}.{advice}"
+    )
+
+
 def _for_model(fleet: Fleet, decision: Decision, salted_route: str) -> Constraint:
     """Some replica meets the result."""
     parsed = decision.parsed
@@ -90,7 +97,7 @@ def _no_candidate(fleet: Fleet, route: Route, constraint: Constraint) -> ApiErro
         return ApiError(503, "no_replica", f"No replica can serve the request: {cause}.")
     verdicts = {server.verdicts.get(constraint.salted_route) for server in live}
     if verdicts == {"absent"}:
-        return ApiError(404, "unknown_route", f"The model's replicas do not offer {route.path}.")
+        return not_offered(route)
     if None in verdicts:
         message = f"The replicas have not yet shown that they honour cache_salt on {route.path}."
         return ApiError(503, "canary_pending", message)

@@ -12,7 +12,8 @@ from router.routing.constraint import Constraint
 from router.tenancy.directory import Caller
 from router.tenancy.response_ids import replica_tag
 
-SESSION_HEADER = "X-Session-ID"
+# Ours and the trainers', Claude Code's, Codex's, and opencode's.
+SESSION_HEADERS = ("X-Session-ID", "X-Claude-Code-Session-Id", "Session-Id", "X-Session-Affinity")
 
 
 def for_splits(fleet: Fleet, caller: Caller, headers: Mapping[str, str]) -> Caller:
@@ -24,7 +25,7 @@ def for_splits(fleet: Fleet, caller: Caller, headers: Mapping[str, str]) -> Call
         for model in aliases.split_models
         if model not in fleet.models or not fleet.candidates(Constraint(model))
     )
-    session = headers.get(SESSION_HEADER, "")
+    session = next(filter(None, map(headers.get, SESSION_HEADERS)), "")
     if not (away or session):
         return caller
     return replace(caller, aliases=replace(aliases, away=away, session=session))

@@ -4,6 +4,7 @@ They use only their arguments, so any process can run them.
 """
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import msgspec
 
@@ -114,15 +115,21 @@ def _parse(
         if parsed.stream and route.usage_on_request:
             parsed.hides_usage = ask_for_usage(body)
     parsed.asked_model = body.get("model", "")
+    sampling: Body | dict[str, Any] = body
+    if route.takes_ids and type(given := body.get("sampling_params")) is dict:
+        sampling = given
     for field in route.answer_limits:
-        if limit := body.get(field):
+        if limit := sampling.get(field):
             parsed.max_output_tokens = _as_count(limit)
             break
     if route.takes_n:
-        parsed.choices = max(1, _as_count(body.get("n", 1)))
+        parsed.choices = max(1, _as_count(sampling.get("n", 1)))
         parsed.echoes = is_true(body.get("echo"))
     if space:
+        own_salt = body.get("cache_salt")
         salt = seal(body, space, unlimited if last_chance else tick, route.read is not None)
+        if route.echoes_salt:
+            body.set("cache_salt", own_salt)
         parsed.salt, parsed.salt_gap = salt.encode(), gap_for_request(route.path, body)
     else:
         salt = str(body.get("cache_salt", ""))

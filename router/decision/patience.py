@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from router.api.events import KEEP_ALIVE, KEEP_ALIVE_EVENT, PING
+from router.api.headers import is_codex
 from router.decision.request import Request
 
 LONGEST_S = 300.0  # half of what the official SDKs wait
@@ -50,8 +51,10 @@ def patience_of(
         assumed_s, keep_alive_after_s = LONGEST_S, 0.75 * silence_s
     else:
         assumed_s, keep_alive_after_s = PROXY_SILENCE_S / 2, min(KEEP_ALIVE_S, silence_s / 2)
-        if streams:
-            is_known = stated_s or is_sdk(headers) or headers.get("originator", "")[:5] == "codex"
+        if request.route.takes_ids and is_direct:
+            assumed_s = LONGEST_S  # trainers set no timeout, or one of many minutes
+        elif streams:
+            is_known = stated_s or is_sdk(headers) or is_codex(headers)
             assumed_s = LONGEST_S if is_known else UNKNOWN_STREAM_S
     hold_s = assumed_s if max_hold_s is None else max_hold_s
     return Patience(min(hold_s, (total_s if streams else silence_s) / 2), keep_alive_after_s)

@@ -10,9 +10,10 @@ import re
 import time
 from typing import Literal
 
+from router.api.errors import TOO_LONG
 from router.config.settings import RetrySettings
 from router.decision.decision import Decision
-from router.decision.eligibility import unknown_model
+from router.decision.eligibility import not_offered, unknown_model
 from router.decision.waiting import Waiting
 from router.fleet.fleet import Fleet
 from router.fleet.health.outliers import RetryBudget
@@ -28,7 +29,7 @@ _SERVER_FAULTS = (500, 502, 503, 504)
 _SDKS_RETRY = (408, 409, 429)  # and every 5xx
 _MOST_DECLINES = 8
 _BUSY = re.compile(rb"currently busy|backlog limit|try again later", re.IGNORECASE)
-_TOO_LONG = re.compile(rb"maximum context length|maximum model length|max_model_len")
+_PAUSED = re.compile(rb"is (?:paused|sleeping)", re.IGNORECASE)
 _WORKING_FOR_S = 2.0  # after its last token or moving counter
 
 
@@ -55,6 +56,14 @@ class Retries:
         if decision.on_unknown_name and not decision.server.hides_models:
             self._fleet.note_adapter_loaded(decision.server)
 
+    async def waits_for_resume(self, decision: Decision, status: int, reply: bytes) -> bool:
+        """For an attempt that failed. True if the engine was paused, and now has resumed."""
+        if not (status == 503 and _PAUSED.search(reply, 0, 4096)) or decision.body.is_dropped:
+            return False
+        decision.server.note_readiness("paused")
+        await self._waiting.outlast_pause(decision)
+        return True
+
     def move_on(
         self, decision: Decision, cause: Cause | None, status: int, reply: bytes = b""
     ) -> bool:
@@ -75,6 +84,8 @@ class Retries:
             if status == 404 and decision.on_unknown_name:
                 decision.on_unknown_name(False)
                 raise unknown_model(self._fleet, decision.caller, decision.parsed.asked_model)
+            if status == 404 and decision.request.route.flag and reply.startswith(b'{"detail"'):
+                raise not_offered(decision.request.route)
             return False
         if not (decline == "not_served" and decision.job.is_pinned):
             self._metrics.retries[
@@ -135,7 +146,7 @@ class Retries:
             if status == 404 and name in self._fleet.models and name not in server.models.cards:
                 server.note_adapter_tried(is_loaded=False)
             return "not_served"
-        return "too_long" if status == 400 and _TOO_LONG.search(reply) else None
+        return "too_long" if status == 400 and TOO_LONG.search(reply) else None
 
     def _after_decline(self, decision: Decision, decline: Decline) -> list[Replica]:
         server_of, declining = self._fleet.server_of, decision.server

@@ -23,6 +23,7 @@ from router.routing.scheduler import Scheduler
 
 _ESTIMATE_ERROR = 1.1  # of a prompt's length, where it was not tokenized whole
 _BACK_OFF_S = 1.0
+_LONGEST_PAUSE_S = 3600.0
 _QUICK_TICK_S = 0.001  # after a longer tick, the next waits for its turn
 _REFUSALS = {
     "queue_full": (429, "Too many requests are waiting: the router's queue is full."),
@@ -65,6 +66,7 @@ class Waiting:
         job, parsed, request = decision.job, decision.parsed, decision.request
         caller, prompt = decision.caller, job.prompt
         max_hold_s, job.max_wait_s = self._settings.bounds(caller.max_hold_s, caller.max_wait_s)
+        job.waits_its_turn = request.route.takes_ids
         learnt, job.waited_s = self._hang_ups.recall(decision, request.record.started_at)
         if not self._scheduler.could_hold(job):
             return
@@ -86,6 +88,27 @@ class Waiting:
                 return
             decision.give_back(lease)
             answer = self._scheduler.submit(decision.job, time.monotonic())
+
+    async def outlast_pause(self, decision: Decision) -> None:
+        """Keeps a request back until its replica resumes, since a paused vLLM may refuse it. It goes
+        elsewhere if the replica stays paused while others run."""
+        job, record, began = decision.job, decision.request.record, time.monotonic()
+        if not decision.on_wait_over:
+            self._keep_client(decision, job, decision.parsed.stream)
+        while (server := decision.server).is_paused:
+            if decision.lease.replica not in self._fleet.candidates(job.constraint):
+                decision.give_back(decision.lease)
+                await self.place_again(decision)
+                continue
+            if self._is_closed:
+                raise ApiError(503, "shutting_down", _REFUSALS["shutting_down"][1])
+            if time.monotonic() - began > (job.max_wait_s or _LONGEST_PAUSE_S):
+                raise ApiError(503, "no_replica", "The model's replicas are paused or asleep.")
+            server.ask_if_paused()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_BACK_OFF_S):
+                    await server.resumed.wait()
+        record.queue_s = (record.queue_s or 0) + time.monotonic() - began
 
     async def place_again(self, decision: Decision) -> None:
         """For a request that its replicas have turned away."""

@@ -162,6 +162,14 @@ class Fleet:
         for replica in server.replicas:
             self.placer.void(replica)
 
+    def pause_changed(self, server: Server) -> None:
+        """A trainer pauses its engines for new weights, and most often drops their caches too."""
+        for replica in server.replicas:
+            self.placer.doubt(replica)
+        for other in () if server.is_paused else self.serving(server.models.base):
+            other.note_sibling_resumed(self._clock())
+        self.server_changed(server)
+
     def note_adapter_loaded(self, server: Server) -> None:
         """It has served a name that it did not list, so its like may do that too."""
         server.ask_for_models()
@@ -323,18 +331,14 @@ class Fleet:
 
     @staticmethod
     def _best(servers: list[Server], route: str) -> list[Server]:
-        """A prefiller, or a server that is ejected or in doubt, is better than none."""
+        """A prefiller, or a server that is ejected, paused or in doubt, is better than none."""
         able = [
             s for s in servers if s.is_usable and (not route or s.verdicts.get(route) == "isolated")
         ]
-        live = [server for server in able if server.is_live]
+        live = [server for server in able if server.is_live or server.is_awaited]
         sound = [server for server in live if not server.ejected]
-        return (
-            [server for server in sound if server.endpoint.role != "prefill"]
-            or sound
-            or live
-            or able
-        )
+        best = sound or live or able
+        return [server for server in best if server.endpoint.role != "prefill"] or best
 
     @staticmethod
     def _awaited(servers: list[Server], route: str) -> list[Server]:

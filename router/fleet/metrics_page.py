@@ -5,13 +5,15 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from router.routing.checkpoints import Spacing
 from router.routing.engine_stats import EngineReport
 
 MAX_RANKS = 1024
 
 _SERIES = re.compile(
     r"\n(?:vllm:(num_requests_(?:running|waiting|waiting_by_reason)|kv_cache_usage_perc|engine_sleep_state"
-    r"|(?:cache|kv_offload)_config_info|num_preemptions_total|prefix_cache_(?:hits|queries)_total"
+    r"|(?:cache|kv_offload)_config_info|simple_kv_offload_info|num_preemptions_total"
+    r"|prefix_cache_(?:hits|queries)_total"
     r"|prompt_tokens_cached_by_source_total|external_prefix_cache_hits_total"
     r"|kv_offload_(?:load_time|total_bytes)_total|mooncake_store_operation_total"
     r"|(?:nixl|mooncake)_xfer_time_seconds_count"
@@ -35,6 +37,8 @@ class EnginePage:
     is_sized_by_blocks: bool = False  # the size is blocks times their tokens, and was not given
     block_tokens: int | None = None
     match_tokens: int | None = None  # a hit is a whole number of these
+    checkpoints: Spacing | None = None  # if the model is a hybrid
+    blocks: int | None = None
     caching: bool | None = None
     asleep: bool = False
     offloads: bool = False  # its settings say so
@@ -66,6 +70,7 @@ class EnginePage:
         values, waiting = self.values, self.values["num_requests_waiting"]
         # An older vLLM does not say which of its requests wait only for an adapter.
         deferred = values.get("deferred", waiting * has_adapters)
+        hits = sum(self.cached_by_source().values())
         return EngineReport(
             running=values["num_requests_running"],
             waiting=max(0, waiting - deferred),
@@ -77,6 +82,7 @@ class EnginePage:
             cache_usage=min(1, values["kv_cache_usage_perc"]),
             loaded_tokens=sum(values[name] for name in ("from_cpu", "from_disk", "from_peer")),
             load_seconds=values["kv_offload_load_time_total"],
+            hit_tokens=hits if "prefix_cache_hits_total" in values else None,
         )
 
 
@@ -113,6 +119,8 @@ def parse_metrics(text: str) -> MetricsPage:
             _read_geometry(engine, labels)
         elif name == "kv_offload_config_info":
             _read_tier(engine, labels)
+        elif name == "simple_kv_offload_info":
+            engine.values["cpu_blocks"] = _whole(labels.get("capacity_blocks", "")) or 0
         elif name == "prompt_tokens_cached_by_source_total":
             source = _SOURCES.get(labels.get("source", ""), "other")
             engine.values[f"from_{source}"] += value  # type: ignore[assignment]
@@ -123,9 +131,11 @@ def parse_metrics(text: str) -> MetricsPage:
             engine.values["deferred"] += value * is_deferred  # type: ignore[assignment]
         else:
             engine.values[name] += value  # type: ignore[assignment]
-    if "\nlmcache:" in text:
-        for engine in page.engines.values():
-            engine.offloads = True
+    has_lmcache = "\nlmcache:" in text
+    for engine in page.engines.values():
+        engine.offloads |= has_lmcache
+        if (cpu_blocks := engine.values["cpu_blocks"]) and engine.blocks and engine.cache_tokens:
+            engine.cpu_tokens = engine.cache_tokens * cpu_blocks // engine.blocks
     return page
 
 
@@ -140,15 +150,31 @@ def _read_geometry(engine: EnginePage, labels: dict[str, str]) -> None:
     engine.caching = labels.get("enable_prefix_caching") != "False"
     engine.block_tokens = _whole(labels.get("block_size", ""))
     engine.match_tokens = _whole(labels.get("prefix_match_unit", "")) or engine.block_tokens
-    blocks = _whole(labels.get("num_gpu_blocks", ""))
+    engine.blocks = blocks = _whole(labels.get("num_gpu_blocks", ""))
     engine.cache_tokens = _whole(labels.get("kv_cache_size_tokens", ""))
     if engine.cache_tokens is None and blocks and engine.block_tokens:
         engine.cache_tokens = blocks * engine.block_tokens
         engine.is_sized_by_blocks = True
     engine.offloads |= labels.get("kv_offloading_size", "None") != "None"
-    cpu_blocks = _whole(labels.get("simple_cpu_offload_num_blocks", ""))
-    if cpu_blocks and blocks and engine.cache_tokens:
-        engine.cpu_tokens = engine.cache_tokens * cpu_blocks // blocks
+    if cpu_blocks := _whole(labels.get("simple_cpu_offload_num_blocks", "")):
+        engine.values["cpu_blocks"] = cpu_blocks
+    # An interval of None keeps a checkpoint in every block, which is as good as full attention.
+    interval = _whole(labels.get("prefix_cache_retention_interval", "0"))
+    if interval is not None and (block := engine.block_tokens) and _is_hybrid(engine, labels):
+        unit = engine.match_tokens or block
+        forks_are_fine = labels.get("enable_mamba_shared_prefix_checkpoint") == "True"
+        engine.checkpoints = Spacing(unit, unit if forks_are_fine else block, interval)
+
+
+def _is_hybrid(engine: EnginePage, labels: dict[str, str]) -> bool:
+    """No label names mixed layers. But the reported size is the context length times the requests
+    of that length that fit, and with full attention alone each wastes less than a block."""
+    if engine.is_sized_by_blocks or not (engine.cache_tokens and engine.blocks):
+        return False  # these versions keep every checkpoint
+    if any(_whole(labels.get(name, "")) for name in ("mamba_block_size", "sliding_window")):
+        return True
+    requests = _whole(labels.get("kv_cache_max_concurrency", "").partition(".")[0]) or 1
+    return engine.blocks - engine.cache_tokens / (engine.block_tokens or 1) > requests + 1
 
 
 def _read_tier(engine: EnginePage, labels: dict[str, str]) -> None:

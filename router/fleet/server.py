@@ -21,16 +21,20 @@ from router.fleet.cache_sizes import GivenSizes, sizes_of
 from router.fleet.health.outliers import Outlier
 from router.fleet.metrics_page import EnginePage, MetricsPage, has_restarted
 from router.fleet.model_list import NO_MODELS, ModelList
+from router.prompt.chain import STRIDE
+from router.routing.checkpoints import Checkpoints
 from router.routing.replica import DEFAULT_CACHE_TOKENS, Replica
 from router.routing.splitting import Role
 
 log = logging.getLogger(__name__)
 
 Health = Literal["unknown", "up", "down", "frozen"]
+Readiness = Literal["ready", "paused", "unready"]  # the last is stopping, or its engine is stuck
 Verdict = Literal["isolated", "absent", "ignores_salt", "leaks", "unsalted"]
 
 _PROGRESS = ("generation_tokens_total", "prompt_tokens_total", "kv_cache_usage_perc")
 _IN_DOUBT_FOR_S = 10.0  # after the first failed health check
+_AWAITED_FOR_S = 10.0  # a trainer resumes its engines some seconds apart
 _BLOCKS_BY_RANK_SINCE = (0, 21)  # earlier versions give every rank the sum over all of them
 
 
@@ -59,6 +63,7 @@ class Listener(Protocol):
     def server_changed(self, server: "Server") -> None: ...
     def server_reshaped(self, server: "Server") -> None: ...
     def cache_emptied(self, server: "Server") -> None: ...
+    def pause_changed(self, server: "Server") -> None: ...
 
 
 class Server:
@@ -88,7 +93,10 @@ class Server:
         self.hides_models = False  # /v1/models wants a key that the router lacks
         self.may_load_adapters = True  # on their first use; until it has failed to
         self.page = MetricsPage()
-        self.asleep = False
+        self.asleep = False  # by its metrics
+        self.readiness: Readiness | None = None  # None if it has no route that tells
+        self.is_awaited = False  # it is paused, and others that were have only just resumed
+        self.resumed = asyncio.Event()
         self.is_scraped = False  # the page is current, and has an engine's counters
         self.life = 0  # rises whenever another process may have taken its address
         self.verdicts: dict[str, Verdict] = {}  # the canary's, by route, in this life
@@ -96,12 +104,13 @@ class Server:
         self.engines: dict[int | None, Replica] = {}  # by the number in its metrics
         self.replicas: list[Replica] = []
         self.metrics_wanted, self.models_wanted = asyncio.Event(), asyncio.Event()  # ahead of time
-        self.canary_wanted = asyncio.Event()
+        self.canary_wanted, self.readiness_wanted = asyncio.Event(), asyncio.Event()
         self._listener, self._given = listener, given or {}
         self._gpu_tokens: dict[int | None, int] = {}  # as each engine last showed it
         self._outlier = Outlier(settings)
         self._stalled_after_s = settings.stalled_after_s
         self._in_doubt_until: float | None = None
+        self._awaited_until = 0.0
         self._set_engines([0])
 
     @property
@@ -110,8 +119,10 @@ class Server:
             return "leaving"
         if self.health != "up":
             return self.health
-        if self.asleep:
-            return "asleep"
+        if self.is_paused:
+            return "asleep" if self.asleep else "paused"
+        if self.readiness == "unready":
+            return "unready"
         return "drained" if self.is_drained else "ejected" if self.ejected else "up"
 
     @property
@@ -120,14 +131,18 @@ class Server:
         return self.name, endpoint_name(self.endpoint.url)
 
     @property
+    def is_paused(self) -> bool:
+        """Or asleep. Its requests go on when it resumes."""
+        return self.readiness == "paused" if self.readiness else self.asleep
+
+    @property
     def is_live(self) -> bool:
         return self.state in ("up", "ejected", "drained")
 
     @property
     def is_usable(self) -> bool:
         """Whether it may be sent requests, if only for want of a better server."""
-        is_in_doubt = self._in_doubt_until is not None and not (self.has_left or self.asleep)
-        return is_in_doubt or self.is_live
+        return not self.has_left and (self.health == "up" or self._in_doubt_until is not None)
 
     def ask_for_metrics(self) -> None:
         self.metrics_wanted.set()
@@ -138,6 +153,20 @@ class Server:
     def ask_for_canary(self) -> None:
         self.canary_wanted.set()
 
+    def ask_if_paused(self) -> None:
+        (self.readiness_wanted if self.readiness else self.metrics_wanted).set()
+
+    def note_readiness(self, readiness: Readiness | None) -> None:
+        if readiness != self.readiness:
+            was_paused, self.readiness = self.is_paused, readiness
+            self._follow_pause(was_paused)
+            self._listener.server_changed(self)
+
+    def note_sibling_resumed(self, now: float) -> None:
+        """It keeps its share of new requests for a while, or the first to resume would get all."""
+        if self.is_paused:
+            self.is_awaited, self._awaited_until = True, now + _AWAITED_FOR_S
+
     def note_left(self) -> None:
         self.has_left = True
         self.ask_for_canary()  # so that it ends
@@ -147,7 +176,7 @@ class Server:
         self.endpoint = endpoint
         for replica in self.replicas:
             replica.weight = endpoint.weight
-            replica.cache_tokens = endpoint.cache_tokens or replica.cache_tokens
+        self._resize()
         self._listener.server_reshaped(self)
 
     def note_drained(self, is_drained: bool) -> None:
@@ -185,7 +214,10 @@ class Server:
             self._listener.server_changed(self)
 
     def note_time(self, now: float) -> None:
-        """Ends an ejection, or the benefit of the doubt, when its time is up."""
+        """Ends an ejection, the benefit of the doubt or a wait for it, when its time is up."""
+        if self.is_awaited and now > self._awaited_until:
+            self.is_awaited = False
+            self._listener.server_changed(self)
         if self.ejected and not self._outlier.is_ejected(now):
             self.ejected, self.problem = False, "" if self.health == "up" else self.problem
             self._listener.server_changed(self)
@@ -217,7 +249,12 @@ class Server:
     def note_metrics(self, page: MetricsPage, now: float) -> None:
         shape = self._shape()
         before, self.page = self.page, page
+        was_paused, was_asleep = self.is_paused, self.asleep
         self.asleep = any(engine.asleep for engine in page.engines.values())
+        if self.asleep and not was_asleep:
+            self._listener.cache_emptied(self)  # sleeping discards the cache
+            self.ask_if_paused()
+        self._follow_pause(was_paused)
         self.is_scraped = any("generation_tokens_total" in e.values for e in page.engines.values())
         if has_restarted(before, page):
             log.warning("replica %s has restarted; its cache is taken as empty", self.name)
@@ -235,12 +272,13 @@ class Server:
             replica = self.engines[key]
             replica.incarnation = self.endpoint.uid + page.started
             replica.block_tokens = shown.match_tokens or replica.block_tokens
+            if not (spacing := shown.checkpoints):
+                replica.checkpoints = replica.checkpoints if shown.caching is None else None
+            elif not replica.checkpoints or replica.checkpoints.spacing != spacing:
+                replica.checkpoints = Checkpoints(spacing, STRIDE)
         if page.engines:
             self._resize()
         if shape != self._shape():
-            if self.asleep:
-                log.warning("replica %s is asleep and gets no requests", self.name)
-                self._listener.cache_emptied(self)  # sleeping discards the cache
             self._listener.server_reshaped(self)
 
     def note_no_metrics(self) -> None:
@@ -276,6 +314,13 @@ class Server:
         log.warning("replica %s is ejected for %.0f s: %s", self.name, seconds, cause)
         self._listener.server_changed(self)
 
+    def _follow_pause(self, was_paused: bool) -> None:
+        if self.is_paused != was_paused:
+            log.info("replica %s %s", self.name, "has resumed" if was_paused else "is paused")
+            self.is_awaited = False
+            (self.resumed.set if was_paused else self.resumed.clear)()
+            self._listener.pause_changed(self)
+
     def _fall(self, health: Health, cause: str) -> None:
         if self.health in ("up", "unknown"):
             log.warning("replica %s is down: %s", self.name, cause)
@@ -304,8 +349,11 @@ class Server:
         self.ask_for_canary()
 
     def _shape(self) -> object:
-        caches = [(r, r.cache_tokens, r.block_tokens, r.offload_tokens > 0) for r in self.replicas]
-        return self.life, self.asleep, caches
+        caches = [
+            (r, r.cache_tokens, r.block_tokens, r.checkpoints, r.offload_tokens > 0)
+            for r in self.replicas
+        ]
+        return self.life, caches
 
     def _set_engines(self, numbers: list[int]) -> None:
         """A lone engine is addressed without the rank header, whatever its number."""

@@ -73,7 +73,7 @@ class Peers:
         if not same_life(replica, hint.incarnation):
             return
         if hint.kind == BEGAN and hint.chain:
-            protection.begin(replica, hint.chain, now - hint.amount / 1000)
+            self._placer.begin(replica, hint.chain, now - hint.amount / 1000)
         elif hint.kind == ENDED:
             protection.end(replica, hint.chain, hint.amount, now)
         elif hint.kind == TAKEN_BACK:

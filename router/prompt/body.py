@@ -1,5 +1,6 @@
 """A JSON request body. If it is changed, the values that were not touched keep their bytes."""
 
+import copy
 import json
 from collections.abc import Callable
 from json.encoder import encode_basestring_ascii
@@ -63,12 +64,19 @@ class Body:
             self._changed.append(name)
             self.changed = True
 
+    def with_field(self, name: str, value: Any) -> "Body":
+        """A copy, for reading only."""
+        other = copy.copy(self)
+        other._given = self._given | {name: value}
+        other.get = other._given.get
+        return other
+
     def encode(self) -> bytes:
         """UTF-8 JSON with each key once, ending in the closing brace."""
         try:
             as_sent = _split(self.raw)
         except (msgspec.MsgspecError, ValueError, RecursionError):
-            return _encode_leniently(self._values)
+            return encode_leniently(self._values)
         for name in self._changed:
             if name in self._values:
                 as_sent[name] = msgspec.Raw(_encode(self._values[name]))
@@ -79,11 +87,11 @@ class Body:
 
 def _encode(value: Any) -> bytes:
     return (
-        encode_basestring_ascii(value).encode() if type(value) is str else _encode_leniently(value)
+        encode_basestring_ascii(value).encode() if type(value) is str else encode_leniently(value)
     )
 
 
-def _encode_leniently(value: Any) -> bytes:
+def encode_leniently(value: Any) -> bytes:
     try:
         return json.dumps(value, separators=(",", ":")).encode()
     except RecursionError:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 
-from router.prompt.inputs import Chat, Input, Tick, template_variables, unlimited
+from router.prompt.inputs import NEWEST, Chat, Input, Tick, Version, template_variables, unlimited
 from router.prompt.layouts import BuiltIn, guess_layout
 from router.prompt.template import ChatTemplate
 from router.prompt.tokenizer import WORST_S_PER_BYTE, ResumingTokenizer
@@ -41,6 +41,7 @@ class TokenizerSpec:
     # The rest is set by the self-check. It keeps the scheme, so that a router which has
     # adopted a replica's rendering and one which has not still agree on all that they render alike.
     adopted: str = ""  # a digest of the adopted templates and variables
+    vllm: Version = NEWEST  # the release whose way of reading requests the replicas have
     differs: bool = False  # the replicas render chats in some other way
     finding: Finding = field(default=Finding("unchecked"), compare=False)
 

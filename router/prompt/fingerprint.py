@@ -1,6 +1,7 @@
 """From a request body to its `Prompt`, by tokens where possible and by bytes where not."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 from xxhash import xxh3_64_intdigest
 
-from router.prompt.body import BadBody, Body
+from router.prompt.body import BadBody, Body, encode_leniently
 from router.prompt.calibration import ingredients
 from router.prompt.chain import (
     STRIDE,
@@ -17,6 +18,7 @@ from router.prompt.chain import (
     Prompt,
     chain_of,
     digest,
+    extend,
     fingerprint_at,
     framed,
     pack,
@@ -25,17 +27,19 @@ from router.prompt.conversation import content_of, normalise
 from router.prompt.encoder import Encoder, Encoders, NoTemplate, TokenizerSpec
 from router.prompt.inputs import (
     BILLING_LINE,
+    NEWEST,
     Chat,
     Input,
     Message,
     OutOfTime,
     Tick,
+    Version,
     tool_call,
     unlimited,
 )
 from router.prompt.loose import read_loosely
 
-Reader = Callable[[Body, Tick], list[Input]]
+Reader = Callable[[Body, Tick, Version], list[Input]]
 Fallback = Literal["no_tokenizer", "no_template", "template_failed", "unreadable", "too_slow"]
 TransfersBy = Literal["client", "router", "either"]
 
@@ -56,6 +60,10 @@ class Model:
     @property
     def scheme(self) -> str:
         return self.tokenizer.scheme if self.tokenizer else BYTES_SCHEME
+
+    @property
+    def vllm(self) -> Version:
+        return self.tokenizer.vllm if self.tokenizer else NEWEST
 
     def root(self, salt: str) -> int:
         """What its chains start from: `digest(base, name, salt, scheme)`, at a third of the cost."""
@@ -78,7 +86,7 @@ class Fingerprinter:
     ) -> tuple[Prompt, Fallback | None]:
         """The prompt, and why it is not made of tokens. Raises `BadBody` and `OutOfTime` only."""
         try:
-            if not (inputs := read(body, tick)):
+            if not (inputs := read(body, tick, model.vllm)):
                 return by_size(body), None
             prompt, fallback = self._first(inputs[0], model, salt, tick)
             if len(inputs) > 1:
@@ -88,7 +96,10 @@ class Fingerprinter:
         except (BadBody, OutOfTime):
             raise
         except Exception:  # noqa: BLE001 - any JSON can arrive; the replica says what is wrong
-            return self.count(read_loosely, body, model, tick), "unreadable"
+            readable = self._readable_part(read, body, model, salt, tick)
+            return readable or self.count(read_loosely, body, model, tick), "unreadable"
+        if fallback == "template_failed" and len(inputs) == 1:
+            prompt = self._readable_part(read, body, model, salt, tick) or prompt
         if prompt.ingredients:
             prompt.counted_as = model.base
         return prompt, fallback
@@ -96,13 +107,46 @@ class Fingerprinter:
     def count(self, read: Reader, body: Body, model: Model, tick: Tick = unlimited) -> Prompt:
         """A prompt with no chain, which goes wherever load is least."""
         try:
-            inputs = read(body, tick)
+            inputs = read(body, tick, model.vllm)
             self._add_counts(prompt := Prompt(inputs=len(inputs) or 1), inputs, model, "", tick)
         except OutOfTime:
             raise
         except Exception:  # noqa: BLE001 - as above
             return by_size(body)
         return prompt if prompt.tokens else by_size(body)
+
+    def _readable_part(
+        self, read: Reader, body: Body, model: Model, salt: str, tick: Tick
+    ) -> Prompt | None:
+        """The chain of a conversation's longest start that can be read, and then of the rest's
+        bytes. So it still matches the turns before the obstacle, and later turns match it."""
+        field = "messages" if "messages" in body else "input"
+        if type(items := body.get(field)) is not list:
+            return None
+        starts: dict[int, Prompt] = {}
+
+        def fails(count: int) -> bool:
+            try:
+                (source,) = read(body.with_field(field, items[:count]), tick, model.vllm)
+                starts[count], fallback = self._first(source, model, salt, tick)
+            except OutOfTime:
+                raise
+            except Exception:  # noqa: BLE001 - this is what is being looked for
+                return True
+            return fallback == "template_failed"
+
+        # Not from one message, since a template may refuse a chat that has no user yet.
+        count = bisect_left(range(2, len(items)), True, key=fails) + 1
+        if count == 1 and (len(items) < 2 or fails(1)):
+            return None
+        prompt, rest = starts[count], encode_leniently(items[count:])
+        last = fingerprint_at(prompt.chain, len(prompt.chain) // WIDTH - 1)
+        more = self.count(read_loosely, Body(b'{"input":%b}' % rest), model, tick)
+        room = min(more.tokens, self._window - prompt.tokens) * TOKEN_BYTES
+        prompt.chain += extend(last, rest[: max(0, room)])[0]
+        prompt.tokens, prompt.guessed = prompt.tokens + more.tokens, prompt.guessed + more.guessed
+        prompt.exact, prompt.ingredients = False, ()
+        return prompt
 
     def _add_counts(
         self, prompt: Prompt, inputs: list[Input], model: Model, salt: str, tick: Tick
@@ -155,7 +199,7 @@ class Fingerprinter:
     def _by_tokens(self, encoder: Encoder, source: Input, root: int, tick: Tick) -> Prompt:
         content = source.content
         chat = content if isinstance(content, Chat) else None
-        exact = chat is None or (encoder.renders_exactly and not chat.media)
+        exact = encoder.renders_exactly and not chat.media if chat else not source.media_tokens
         if isinstance(content, list) or source.keep_first or source.keep_last:
             ids = encoder.token_ids(source, tick)
             prompt = Prompt(chain_of(root, pack(ids[: self._window])), len(ids), exact)

@@ -6,7 +6,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 import msgspec
 
 Message = dict[str, Any]
+Version = tuple[int, ...]
 MediaKind = Literal["image", "audio", "video"]
+
+# The releases of vLLM that make another chat of some request than the one before did.
+RENDERINGS: tuple[Version, ...] = ((0, 33), (0, 34), (0, 35), (0, 36))
+NEWEST = RENDERINGS[-1]
 
 BILLING_LINE = "x-anthropic-billing-header"
 # The types of content part that hold text, and the key that each holds it under.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from router.prompt.body import Body
-from router.prompt.inputs import Input, Tick
+from router.prompt.inputs import NEWEST, Input, Tick, Version
 from router.prompt.media import likely_tokens
 
 _TEXT_FIELDS = ("messages", "input", "prompt", "instructions", "system", "content", "text",
@@ -14,12 +14,12 @@ _SCORE_SIDES = (
 )
 
 
-def read_loosely(body: Body, tick: Tick) -> list[Input]:
+def read_loosely(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]:
     """For a body of any shape."""
     return [_gather([body.get(field) for field in _TEXT_FIELDS], tick)]
 
 
-def read_scores(body: Body, tick: Tick) -> list[Input]:
+def read_scores(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]:
     """The engine reads a query once for each document. Equal sides are paired off."""
     queries, documents = (
         _each(next(filter(None, map(body.get, names)), []), tick) for names in _SCORE_SIDES
@@ -27,7 +27,7 @@ def read_scores(body: Body, tick: Tick) -> list[Input]:
     return (queries * len(documents) if len(queries) == 1 else queries) + documents
 
 
-def read_cohere_embed(body: Body, tick: Tick) -> list[Input]:
+def read_cohere_embed(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]:
     images = [{"image_url": image} for image in body.get("images", ())]
     return _each(body.get("texts") or body.get("inputs") or images, tick)
 

@@ -5,10 +5,12 @@ from typing import Any
 from router.prompt.body import Body
 from router.prompt.inputs import (
     BILLING_LINE,
+    NEWEST,
     Chat,
     Input,
     Message,
     Tick,
+    Version,
     function_tool,
     template_variables,
     tool_call,
@@ -16,7 +18,7 @@ from router.prompt.inputs import (
 from router.prompt.media import with_stand_ins
 
 
-def read_messages(body: Body, tick: Tick) -> list[Input]:
+def read_messages(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]:
     system = body.get("system", "")
     if not isinstance(system, str):
         system = _system_text(system)
@@ -33,7 +35,7 @@ def read_messages(body: Body, tick: Tick) -> list[Input]:
         elif isinstance(content, str):
             messages.append({"role": role, "content": content})
         else:
-            messages += _from_blocks(role, content, tick)
+            messages += _from_blocks(role, content, tick, vllm)
 
     def variables(effort: str | None) -> dict[str, Any]:
         given = body.get("chat_template_kwargs", {})
@@ -44,7 +46,7 @@ def read_messages(body: Body, tick: Tick) -> list[Input]:
         tools = [function_tool({**tool, "parameters": _schema(tool)}) for tool in tools]
     messages, media = with_stand_ins(messages, tick)
     chat = Chat(messages, tools, may_hoist_system=True, media=media)
-    if body.get("thinking", {}).get("type") == "disabled":
+    if body.get("thinking", {}).get("type") in ("disabled", "between_tools"):
         chat.variables, chat.low_effort_variables = variables("none"), variables("low")
     else:
         chat.variables = variables(body.get("output_config", {}).get("effort"))
@@ -74,7 +76,9 @@ def _system_text(content: Any) -> str:
     return "".join(text for text in texts if not text.startswith(BILLING_LINE))
 
 
-def _from_blocks(role: str, blocks: list[dict[str, Any]], tick: Tick) -> list[Message]:
+def _from_blocks(
+    role: str, blocks: list[dict[str, Any]], tick: Tick, vllm: Version
+) -> list[Message]:
     """The turn's tool results, then the turn itself."""
     results: list[Message] = []
     parts: list[dict[str, Any]] = []
@@ -92,7 +96,7 @@ def _from_blocks(role: str, blocks: list[dict[str, Any]], tick: Tick) -> list[Me
                 call = tool_call(block.get("id"), block.get("name"), block.get("input") or {})
                 turn.setdefault("tool_calls", []).append(call)
             case "tool_result" if role == "user":
-                results += _tool_result(block)
+                results += _tool_result(block, vllm)
             case "tool_result":
                 parts.append({"type": "text", "text": f"Tool result: {block.get('content') or ''}"})
     if parts:
@@ -101,8 +105,8 @@ def _from_blocks(role: str, blocks: list[dict[str, Any]], tick: Tick) -> list[Me
     return [*results, turn] if parts or role != "user" else results
 
 
-def _tool_result(block: dict[str, Any]) -> list[Message]:
-    """The result's text, then its images as the user's, then the tools that it refers to."""
+def _tool_result(block: dict[str, Any], vllm: Version) -> list[Message]:
+    """The result's text and the tools that it refers to, and its images as the user's."""
     result = {"role": "tool", "tool_call_id": block.get("tool_use_id") or ""}
     content = block.get("content") or ""
     if isinstance(content, str):
@@ -117,7 +121,10 @@ def _tool_result(block: dict[str, Any]) -> list[Message]:
         if item.get("type") == "tool_reference"
         and (name := item.get("tool_name") or item.get("name"))
     ]:
-        messages.append({**result, "content": references})
+        if vllm < (0, 34):
+            messages.append({**result, "content": references})
+        else:
+            messages[0]["content"] = references + [{"type": "text", "text": text}] * bool(text)
     return messages
 
 

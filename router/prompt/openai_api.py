@@ -3,35 +3,45 @@
 from typing import Any
 
 from router.prompt.body import Body
-from router.prompt.inputs import Chat, Input, Tick, function_tool, template_variables
+from router.prompt.inputs import (
+    NEWEST,
+    Chat,
+    Input,
+    Tick,
+    Version,
+    function_tool,
+    template_variables,
+)
 from router.prompt.media import with_stand_ins
 
 
-def read_chat(body: Body, tick: Tick) -> list[Input]:
+def read_chat(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]:
     if token_ids := body.get("kv_transfer_params", {}).get("prompt_token_ids"):
         return [Input(token_ids)]
-    return [_chat(body, body.get("messages"), tick)]
+    return [_chat(body, body.get("messages"), tick, vllm)]
 
 
-def read_chat_batch(body: Body, tick: Tick) -> list[Input]:
+def read_chat_batch(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]:
     inputs = []
     for messages in body.get("messages"):
         tick()
-        inputs.append(_chat(body, messages, tick))
+        inputs.append(_chat(body, messages, tick, vllm))
     return inputs
 
 
-def read_completions(body: Body, tick: Tick) -> list[Input]:
+def read_completions(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]:
     return _plain(body, body.get("prompt"), tick)
 
 
-def read_embeddings(body: Body, tick: Tick) -> list[Input]:
+def read_embeddings(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]:
     if "messages" in body:
-        return [_chat(body, body.get("messages"), tick, generation_prompt=False)]
+        return [_chat(body, body.get("messages"), tick, vllm, generation_prompt=False)]
     return _plain(body, body.get("input"), tick)
 
 
-def _chat(body: Body, messages: Any, tick: Tick, generation_prompt: bool = True) -> Input:
+def _chat(
+    body: Body, messages: Any, tick: Tick, vllm: Version, generation_prompt: bool = True
+) -> Input:
     variables = template_variables(
         body.get("chat_template_kwargs", {}),
         body.get("reasoning_effort"),
@@ -43,8 +53,15 @@ def _chat(body: Body, messages: Any, tick: Tick, generation_prompt: bool = True)
     tools = body.get("tools")
     if tools is not None:
         tools = [function_tool(tool["function"], tool.get("defer_loading")) for tool in tools]
+    if vllm >= (0, 35) and b"refusal" in body.raw:
+        messages = [_with_refusal(message) for message in messages]
     messages, media = with_stand_ins(messages, tick)
     return _input(body, Chat(messages, tools, variables, media=media), special_tokens=False)
+
+
+def _with_refusal(message: dict[str, Any]) -> dict[str, Any]:
+    refusal = message["role"] == "assistant" and message.get("refusal")
+    return {**message, "content": message.get("content") or refusal} if refusal else message
 
 
 def _plain(body: Body, prompt: Any, tick: Tick) -> list[Input]:

@@ -1,32 +1,25 @@
 """Reads a Responses API request as the chat that vLLM makes of it."""
 
-from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from router.prompt.body import Body
 from router.prompt.inputs import (
+    NEWEST,
     Chat,
     Input,
     Message,
     Tick,
+    Version,
     function_tool,
     template_variables,
     tool_call,
 )
 from router.prompt.media import with_stand_ins
-
-# vLLM shows a custom tool to the model as a function with one string.
-_CUSTOM_TOOL_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "input": {"type": "string", "description": "The freeform text payload for this tool."}
-    },
-    "required": ["input"],
-    "additionalProperties": False,
-}
+from router.prompt.responses_tools import SEARCH, full_name, functions, merged, search_result
 
 
-def read_responses(body: Body, tick: Tick) -> list[Input]:
+def read_responses(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]:
     if body.get("previous_response_id"):
         return []  # The opening is in the replica's store, out of our sight.
     messages: list[Message] = []
@@ -35,9 +28,13 @@ def read_responses(body: Body, tick: Tick) -> list[Input]:
     items = body.get("input")
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
+    tools = body.get("tools")
     for item in items:
         tick()
-        _append(messages, item)
+        if item.get("type") == "additional_tools":
+            tools = merged(tools or [], item["tools"]) if vllm >= (0, 35) else tools
+        else:
+            _append(messages, item, vllm)
 
     last = items[-1] if items else {}
     unfinished = last.get("type", "message") in ("message", "reasoning") and (
@@ -49,41 +46,25 @@ def read_responses(body: Body, tick: Tick) -> list[Input]:
         add_generation_prompt=not unfinished,
         continue_final_message=unfinished,
     )
-    tools = body.get("tools")
-    tools = [function_tool(function) for function in _functions(tools)] if tools else None
+    tools = [function_tool(function) for function in functions(tools, vllm)] if tools else None
     messages, media = with_stand_ins(messages, tick)
     return [Input(Chat(messages, tools, variables, from_responses=True, media=media))]
 
 
-def _functions(tools: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Hosted tools, such as web search, are not shown to the model."""
-    for tool in tools:
-        match tool.get("type"):
-            case "function":
-                yield tool
-            case "custom":
-                described = {key: tool.get(key) for key in ("name", "description")}
-                yield {**described, "parameters": _CUSTOM_TOOL_SCHEMA}
-            case "namespace":
-                for member in tool["tools"]:
-                    if member.get("type") == "function":
-                        yield {**member, "name": _full_name(tool["name"], member["name"])}
-
-
-def _full_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
-
-
-def _append(messages: list[Message], item: dict[str, Any]) -> None:
+def _append(messages: list[Message], item: dict[str, Any], vllm: Version) -> None:
     kind = item.get("type")
-    if kind in ("function_call", "custom_tool_call"):
-        if kind == "function_call":
-            name, arguments = _full_name(item.get("namespace"), item["name"]), item["arguments"]
-        else:
-            name, arguments = item["name"], {"input": item.get("input") or ""}
-        call = tool_call(item["call_id"], name, arguments)
+    if kind in ("function_call", "custom_tool_call", "tool_search_call"):
+        name = full_name(item.get("namespace"), item.get("name", SEARCH))
+        is_custom = kind == "custom_tool_call"
+        arguments = {"input": item.get("input") or ""} if is_custom else item["arguments"]
+        call = tool_call(item.get("call_id") or item["id"], name, arguments)
         turn = _assistant_turn(messages)
         turn["tool_calls"] = [*turn.get("tool_calls", ()), call]
+    elif kind == "tool_search_output":
+        content = search_result(item.get("tools") or [], vllm)
+        messages.append({"role": "tool", "content": content, "tool_call_id": item.get("call_id")})
+    elif kind == "agent_message":
+        messages.append({"role": "user", "content": _joined_texts(item["content"])})
     elif kind in ("function_call_output", "custom_tool_call_output"):
         messages.append(
             {"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")}
@@ -95,6 +76,17 @@ def _append(messages: list[Message], item: dict[str, Any]) -> None:
         _assistant_turn(messages, "content")["content"] = text
     else:
         messages.append({**item})  # a copy, since later items may be merged into it
+
+
+def _joined_texts(content: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    parts: list[dict[str, Any]] = []
+    for is_image, run in groupby(content, lambda part: part["type"] == "input_image"):
+        if is_image:
+            parts += run
+        else:
+            text = "".join(part.get("text") or part.get("encrypted_content") or "" for part in run)
+            parts.append({"type": "input_text", "text": text})
+    return parts
 
 
 def _first_text(content: Any) -> str | None:

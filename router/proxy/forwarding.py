@@ -54,10 +54,12 @@ class Forwarder:
                 status, first = (0, b"") if cause else (attempt.status, attempt.first)
                 if is_accepted := 0 < status < 400:
                     retries.accepted(decision)
-                elif retries.move_on(decision, cause, status, first):
-                    continue
                 else:
                     self.attempts.discard(attempt)
+                    if await retries.waits_for_resume(decision, status, first):
+                        continue
+                    if retries.move_on(decision, cause, status, first):
+                        continue
                     if await retries.wait_again(decision, cause):
                         continue
                     if await retries.absorb(decision, cause, status):

@@ -7,7 +7,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from router.api.errors import ApiError
-from router.api.headers import REQUEST_ID
+from router.api.headers import REQUEST_ID, is_codex
 from router.api.routes import Api
 from router.api.surface import Answer
 from router.proxy.wire.downstream import SENT, reset, send_ok
@@ -68,6 +68,8 @@ class Reply:
 
     async def refuse(self, error: ApiError, api: Api) -> web.StreamResponse:
         self.record.status, self.record.error = error.status, error.code
+        if api == "responses" and error.status in (429, 500) and is_codex(self.http.headers):
+            await self.open(200, _STREAM_HEADERS.copy())  # it shows no reason for these statuses
         if self.stream is not None:
             if self.stream.content_type == "text/event-stream":
                 await self.stream.write(error.event(api))

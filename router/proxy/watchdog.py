@@ -72,6 +72,10 @@ class Watchdog:
             # It is the client that has stopped, by not reading.
             if waited > timeouts.silence_s and http.transport:
                 http.transport.abort()
+        elif (server := attempt.server).is_paused and (
+            server.is_awaited or not self._has_better_than(server, now)
+        ):
+            attempt.active_at = now  # the whole fleet has paused, which counts toward no timeout
         elif waited > (timeouts.silence_s if attempt.is_answering else timeouts.first_byte_s):
             attempt.abort("timeout")
         elif self._is_stuck(attempt, min(waited, now - attempt.server.progress_at), now) and (
@@ -81,8 +85,8 @@ class Watchdog:
 
     def _is_stuck(self, attempt: Attempt, still_s: float, now: float) -> bool:
         server, decision = attempt.server, attempt.decision
-        if server.asleep:
-            needed_s = _GRACE_S
+        if server.is_paused:
+            needed_s = self._stalled_after_s
         elif server.health == "frozen":
             # A stream with no token has shown that it loses little. Any other may be under way.
             is_untouched = decision.parsed.stream and not attempt.is_relayed

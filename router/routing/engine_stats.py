@@ -27,6 +27,7 @@ class EngineReport:
     cache_usage: float = 0  # the share of the GPU's cache that running requests hold
     loaded_tokens: float = 0  # counters of hits in a tier, and of the time taken to load them
     load_seconds: float = 0
+    hit_tokens: float | None = None  # a counter, over all tiers
     took_s: float = 0  # the scrape
 
 

@@ -6,6 +6,7 @@ Replicas that offload their cache are in a second tree too, which is sized by th
 a prompt there as it computes it, and leaves output out, so each tier evicts by itself.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -76,6 +77,7 @@ class Occupancy:
     def __init__(self, stride: int = STRIDE, is_tier: bool = False) -> None:
         self.stride = stride
         self.stamp = 0  # of the latest use
+        self.hit = 0  # the tokens that the latest request was expected to reuse
         self._is_tier = is_tier
         self._tier: Occupancy | None = None  # while any replica has one
         self._nodes: dict[tuple[_Node | None, bytes], _Node] = {}  # by parent and first fingerprint
@@ -153,14 +155,14 @@ class Occupancy:
         if unnamed_tokens:
             cache.uses[stamp] = unnamed_tokens
             cache.tokens += unnamed_tokens
-        node, offset, last_used = None, 0, 0
-        is_largest = self._is_tier or replica.offload_tokens <= replica.cache_tokens
+        node, offset, last_used, shared = None, 0, 0, 0
+        is_largest = self._is_largest(replica)
         while offset < len(chain):
             node = self._descend(node, chain, offset)
             offset = node.end
             if replica in node.holders:
                 cache.uses.pop(node, None)
-                last_used = node.holders[replica]
+                last_used, shared = node.holders[replica], offset
                 node.holders[replica] = stamp | _REUSED
                 if taken is not None and is_largest:
                     tokens = len(node.run) // WIDTH * self.stride
@@ -172,18 +174,22 @@ class Occupancy:
                 node.heat, node.heated_at = self._heat(node) + 1, self._requests
         if node:
             cache.uses[node] = stamp
-        size = replica.cache_tokens
-        if self._is_tier:
-            size = replica.offload_tokens
-            if len(cache.uses) > _MOST_OFFLOADED_USES:
-                oldest = next(iter(cache.uses))
-                assert isinstance(oldest, _Node)  # a tier has no unnamed tokens
-                self._drop(replica, cache, oldest, oldest.end // WIDTH)
-        if cache.tokens > size:
+        self.hit = shared // WIDTH * self.stride
+        if is_largest and (checkpoints := replica.checkpoints):
+            if is_request:
+                self.hit = checkpoints.begin(chain, self.hit, stamp)
+            checkpoints.keep_end(chain, stamp)
+        if self._is_tier and len(cache.uses) > _MOST_OFFLOADED_USES:
+            oldest = next(iter(cache.uses))
+            assert isinstance(oldest, _Node)  # a tier has no unnamed tokens
+            self._drop(replica, cache, oldest, oldest.end // WIDTH)
+        size = replica.offload_tokens if self._is_tier else replica.cache_tokens
+        if cache.tokens > (size := min(size, replica.capacity_tokens)):
             self._evict(replica, cache, size)
-        if self._tier and chain:
-            self._tier.stamp = stamp - 2
-            if in_tier := self._tier.record(replica, chain, taken=None if is_largest else taken):
+        if (tier := self._tier) and chain:
+            tier.stamp = stamp - 2
+            if in_tier := tier.record(replica, chain, 0, is_request, taken):
+                self.hit = self.hit if is_largest else tier.hit
                 return min(in_tier, last_used or in_tier)  # the deeper part is the older
         return last_used
 
@@ -236,6 +242,9 @@ class Occupancy:
                 snapshot.runs.append((indexes[node.parent], node.run))
             snapshot.uses.append(indexes[use])
         return snapshot
+
+    def _is_largest(self, replica: Replica) -> bool:
+        return self._is_tier == (replica.offload_tokens > replica.cache_tokens)
 
     def _set_tiers(self, replicas: list[Replica]) -> None:
         if not replicas:
@@ -292,6 +301,9 @@ class Occupancy:
                 cache.tokens -= cache.uses.pop(oldest)
             elif kept := self._drop(replica, cache, oldest, -(-excess // self.stride)):
                 cache.uses.move_to_end(kept, last=False)
+        if replica.checkpoints and self._is_largest(replica):
+            use, value = next(iter(cache.uses.items()), (None, math.inf))
+            replica.checkpoints.drop_before(use if isinstance(use, int) else value)
 
     def _drop(self, replica: Replica, cache: _Cache, leaf: _Node, strides: int) -> _Node | None:
         """Frees a use from its tail, up to what later uses share. Returns its new last node."""

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from router.prompt.chain import STRIDE, WIDTH, Prompt
 from router.routing.job import Job
-from router.routing.misses import Misses, Outcome
+from router.routing.misses import CountedHits, Misses, Outcome
 from router.routing.occupancy import Match, Occupancy
 from router.routing.policies import Choice, Policy, PolicyName, Reason, Tuning, make_policy
 from router.routing.protection import Protection
@@ -48,11 +48,11 @@ class Lease:
         self.prompt, self.indexed = prompt, indexed
         # Predicted. The last token is always recomputed, and only whole blocks hit.
         is_tiny = prompt.tokens < placer.occupancy.stride
-        cached = 0 if is_tiny else min(choice.held, prompt.tokens - 1)
+        cached = 0 if is_tiny else min(_hit(self.replica, prompt, choice.held), prompt.tokens - 1)
         self.cached = cached - cached % self.replica.block_tokens
         self.prefill = prompt.tokens - self.cached  # these two fall as they are released
         self.backlog = 0
-        # The occupancy's stamps: of the predicted hit, or 0 if it is not to be judged, and its own.
+        # The occupancy's stamps: of the predicted hit, and its own, or 0 if it is not to be judged.
         self.last_used = self.stamp = 0
         self.passed_over = 0  # replicas that had no room, or were saturated
         self.is_open = True
@@ -71,7 +71,7 @@ class Lease:
     def receive(self, tokens: int) -> None:
         """The first `tokens` of the prompt are to come from another replica's cache. The reply then
         says nothing of this one's."""
-        self.last_used = 0
+        self.stamp = 0
         if (more := min(tokens, self.prompt.tokens) - self.cached) > 0:
             self.cached += more
             self._placer.spare(self, min(more, self.prefill))
@@ -88,10 +88,15 @@ class Lease:
         if self.is_open:
             self.is_open = False
             self._placer.release(self, arrived, output_tokens, now)
-            if cached_tokens is not None and self.last_used:
+            if arrived and self.stamp:
                 replica = self.replica
-                if cached_tokens < self.cached or replica.hits_matter or replica.offload_is_assumed:
-                    self._placer.judge(self, cached_tokens)
+                replica.replies_count_hits = cached_tokens is not None
+                if cached_tokens is not None and (
+                    cached_tokens < self.cached or replica.hits_matter
+                ):
+                    stamps = self.last_used, self.stamp
+                    outcome = Outcome(self.cached, cached_tokens, self.prompt.exact, *stamps)
+                    self._placer.judge(replica, outcome)
             self._placer.on_change()
 
 
@@ -113,8 +118,9 @@ class Placer:
         self.follows_caches = policy == "warm"
         self.replicas: dict[str, Replica] = {}
         self.least_cache_tokens = 0
-        self._has_large_blocks = False
+        self._has_coarse_hits = False
         self._misses: dict[Replica, Misses] = {}
+        self._counted: dict[Replica, CountedHits] = {}
         self._deadlines: list[tuple[float, int, Lease]] = []
         self._order = count()
         self._now = 0.0
@@ -122,29 +128,45 @@ class Placer:
     def set_members(self, replicas: list[Replica], leaving: Sequence[Replica] = ()) -> None:
         """Replicas that are `leaving` get no requests, but what their tiers hold stays known."""
         self.replicas = {replica.name: replica for replica in replicas}
-        self._has_large_blocks = any(r.block_tokens > self.occupancy.stride for r in replicas)
+        stride = self.occupancy.stride
+        self._has_coarse_hits = any(r.checkpoints or r.block_tokens > stride for r in replicas)
         self.least_cache_tokens = min((r.cache_tokens for r in replicas), default=0)
         self.ring.set_members(replicas)
         self.occupancy.set_members(replicas, leaving)
         self._misses = {r: self._misses.get(r) or Misses(r, self.occupancy) for r in replicas}
+        self._counted = {r: self._counted.get(r) or CountedHits() for r in replicas}
 
     def void(self, replica: Replica) -> None:
         """The replica has restarted, so its cache is empty."""
         self.occupancy.clear(replica)
+        self.doubt(replica)
         if self.listener:
             self.listener.emptied(replica, 0)
 
-    def judge(self, lease: Lease, cached_tokens: int) -> None:
-        """Sets what a reply reported against what was predicted."""
-        replica, misses = lease.replica, self._misses.get(lease.replica)
-        if not (misses and (cached_tokens or misses.has_hit)):
-            return
-        outcome = Outcome(
-            lease.cached, cached_tokens, lease.prompt.exact, lease.last_used, lease.stamp
-        )
-        if stamp := misses.observe(outcome, self._now):
+    def doubt(self, replica: Replica) -> None:
+        """The replica may have dropped its cache, so no request waits for the sake of what is there."""
+        self.protection.release_idle(replica)
+        if misses := self._misses.get(replica):
+            misses.expect_misses()
+
+    def begin(self, replica: Replica, chain: bytes, arrived_at: float) -> int:
+        """For a request of any router. Gives what `Occupancy.record` does."""
+        last_used = self.protection.begin(replica, chain, arrived_at)
+        if last_used and not replica.replies_count_hits:
+            self._counted[replica].expect(self.occupancy.hit, last_used, self.occupancy.stamp)
+        return last_used
+
+    def judge_by_counter(self, replica: Replica, hit_tokens: float, waiting: int) -> None:
+        if counted := self._counted.get(replica):
+            outcomes = counted.outcomes(hit_tokens, waiting)
+            for outcome in () if replica.replies_count_hits else outcomes:
+                self.judge(replica, outcome)
+
+    def judge(self, replica: Replica, outcome: Outcome) -> None:
+        if (misses := self._misses.get(replica)) and (stamp := misses.observe(outcome, self._now)):
             kept = self.occupancy.tokens_since(replica, stamp)
             self.occupancy.clear(replica, *kept)
+            self.protection.release_idle(replica)
             replica.times_emptied += 1
             log.warning(
                 "replica %s has lost prompts that it had; its cache is taken as emptied",
@@ -154,10 +176,13 @@ class Placer:
                 self.listener.emptied(replica, max(kept))
 
     def match(self, prompt: Prompt) -> Match:
+        """Shared tokens past a hybrid's last checkpoint count half. They are computed again, but
+        that leaves a checkpoint for the next request, which no other replica would get."""
         match = self.occupancy.match(prompt.chain, prompt.scale)
-        if self._has_large_blocks:
+        if self._has_coarse_hits:
             for replica, tokens in match.held.items():
-                match.held[replica] = tokens - tokens % replica.block_tokens
+                shared = tokens - tokens % replica.block_tokens
+                match.held[replica] = (shared + _hit(replica, prompt, shared)) // 2
         return match
 
     def book(self, job: Job, choice: Choice, now: float) -> Lease:
@@ -167,7 +192,7 @@ class Placer:
         lease = Lease(self, choice, prompt, job.indexed and bool(prompt.chain))
         if lease.indexed:
             arrived_at = job.arrived_at or now
-            lease.last_used = self.protection.begin(replica, prompt.chain, arrived_at)
+            lease.last_used = self.begin(replica, prompt.chain, arrived_at)
             lease.stamp = self.occupancy.stamp
             if self.listener:
                 self.listener.began(replica, prompt.chain, now - arrived_at)
@@ -227,3 +252,10 @@ class Placer:
         self.protection.end(replica, chain, unnamed, now)
         if self.listener:
             self.listener.ended(replica, chain[-WIDTH:], unnamed)
+
+
+def _hit(replica: Replica, prompt: Prompt, shared: int) -> int:
+    if not (shared and replica.checkpoints):
+        return shared
+    hit = replica.checkpoints.hit(prompt.chain, int(shared / prompt.scale))
+    return min(shared, int(hit * prompt.scale))

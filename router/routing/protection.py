@@ -61,6 +61,12 @@ class Protection:
             _, stamp, replica = heapq.heappop(self._lapses)
             self._lapse(replica, stamp)
 
+    def release_idle(self, replica: Replica) -> None:
+        """Its cache is gone, so only running requests have anything to protect."""
+        for _, stamp, holder in self._lapses:
+            if holder is replica:
+                self._lapse(replica, stamp)
+
     def drop_orphans(self) -> None:
         """Forgets requests whose end was never heard of, as when their router died."""
         for replica, running in list(self._running.items()):

@@ -4,10 +4,14 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from router.routing.checkpoints import Checkpoints
+
 DEFAULT_CACHE_TOKENS = 262_144  # for a replica that does not report its cache size
 DEFAULT_PREFILL_TOKENS_PER_S = 20_000.0  # until some replica of the model has shown its own
 UNKNOWN_SENDER = ""  # stands for all who reach an engine and are not routers that we hear from
 DEFAULT_OFFLOAD_PRICE = 0.15  # 128 KB a token at 20 GB/s, against a prefill of 25,000 a second
+
+_LEAST_HELD = 0.2  # of the GPU's cache. Short prompts on a sliding-window model reach a quarter.
 
 
 class Load(NamedTuple):
@@ -32,8 +36,7 @@ class Replica:
     block_tokens: int = 16  # a hit is a whole number of these
     offload_tokens: int = 0  # in CPU memory and below
     offload_is_assumed: bool = False
-    # The larger of the two sizes. Blocks are offloaded when they are computed, so the tiers overlap.
-    capacity_tokens: int = field(init=False)
+    checkpoints: Checkpoints | None = None  # if its model is a hybrid
     # engine_stats.py learns these from its scrapes.
     speed: float = field(init=False)  # its weight, or its measured speed over its model's median
     prefill_rate: float = DEFAULT_PREFILL_TOKENS_PER_S  # in tokens a second, at best
@@ -42,6 +45,8 @@ class Replica:
     has_queue: bool = False
     deferred_backlog: int = 0  # the part of `backlog` that waits for an adapter or a transfer
     # misses.py learns these from its replies.
+    capacity_tokens: int = field(init=False)  # what it really holds, of `reported_tokens`
+    replies_count_hits: bool = True  # the last one did
     hits_matter: bool = True  # most of the time only misses do, which spares each hit a call
     times_emptied: int = 0
     # The ledger: totals over this router, its peers and unknown senders.
@@ -52,7 +57,6 @@ class Replica:
     placed: int = 0  # a counter of this router's requests
     protected_tokens: int = 0  # see protection.py
     _others: dict[str, Load] = field(default_factory=dict)
-    _given_offload: int = 0
 
     def __post_init__(self) -> None:
         self.capacity_tokens, self.speed = self.cache_tokens, self.weight
@@ -60,21 +64,22 @@ class Replica:
     def __repr__(self) -> str:
         return f"Replica({self.name!r})"
 
-    def resize(self, cache_tokens: int, offload_tokens: int = 0, is_assumed: bool = False) -> None:
-        """An assumed size keeps its corrections for as long as the assumption stays the same."""
-        if (offload_tokens, is_assumed) != (self._given_offload, self.offload_is_assumed):
-            self.offload_tokens = self._given_offload = offload_tokens
-        self.cache_tokens, self.offload_is_assumed = cache_tokens, is_assumed
-        self.capacity_tokens = max(cache_tokens, self.offload_tokens)
+    @property
+    def reported_tokens(self) -> int:
+        """Blocks are offloaded when they are computed, so the tiers overlap."""
+        return max(self.cache_tokens, self.offload_tokens)
 
-    def correct_offload(self, tokens: int | None) -> None:
-        """Changes an assumed size, up to what was first assumed. None goes back to that."""
-        if self.offload_is_assumed:
-            most = self._given_offload
-            self.offload_tokens = min(
-                most, max(1, self.cache_tokens, most if tokens is None else tokens)
-            )
-            self.capacity_tokens = max(self.cache_tokens, self.offload_tokens)
+    def resize(self, cache_tokens: int, offload_tokens: int = 0, is_assumed: bool = False) -> None:
+        """What has been learnt holds for as long as the reported size stays the same."""
+        if max(cache_tokens, offload_tokens) != self.reported_tokens:
+            self.capacity_tokens = max(cache_tokens, offload_tokens)
+        self.cache_tokens, self.offload_tokens = cache_tokens, offload_tokens
+        self.offload_is_assumed = is_assumed
+
+    def correct_capacity(self, tokens: int) -> None:
+        least = 1 + int(_LEAST_HELD * (self.cache_tokens or self.offload_tokens))
+        self.capacity_tokens = min(self.reported_tokens, max(least, tokens))
+        self.hits_matter |= self.capacity_tokens < self.reported_tokens
 
     def add(self, requests: int, prefill: int, tokens: int, backlog: int) -> None:
         self.requests += requests

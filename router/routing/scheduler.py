@@ -136,6 +136,9 @@ class Scheduler:
         if replica not in self._engines:
             self._engines[replica] = EngineStats(replica)
         self._engines[replica].observe(report, booked, now)
+        if report and report.hit_tokens is not None:
+            waiting = int(report.waiting + report.deferred)
+            self.placer.judge_by_counter(replica, report.hit_tokens, waiting)
         if now >= self._learnt_at + _LEARN_EVERY_S:
             self._learnt_at = now
             self._learn(now)
@@ -172,7 +175,9 @@ class Scheduler:
             if not candidates and not self._is_never_held(job, able[0].model):
                 return "no_room"
             candidates = candidates or able
-        if limits.max_requests != 0 and (job.flow.has_rivals or job.max_wait_s):
+        if limits.max_requests != 0 and (
+            job.flow.has_rivals or job.max_wait_s or job.waits_its_turn
+        ):
             candidates = self._unsaturated(job, match, candidates)
             if not candidates:
                 return "saturated"

@@ -19,7 +19,7 @@ _FALLBACK_ADVICE = {
     "no_template": "its tokenizer has no chat template; set --chat-template",
     "template_failed": "its chat template failed on a request; check --chat-template",
     "too_slow": "a request took too long to render",
-    "unreadable": "a request's prompt was not in a known form, so it had no affinity",
+    "unreadable": "part of a request's prompt was not in a known form",
 }
 
 

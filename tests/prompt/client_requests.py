@@ -50,6 +50,7 @@ def chat_requests():
     dumped = {"refusal": None, "annotations": None, "audio": None, "function_call": None}
     streamed = {"index": 0, "type": "function", **call("call00001")}
     return {
+        "refusal": {"messages": [ASK, says("assistant", None, refusal="No."), THANKS]},
         "one question": {"messages": [ASK]},
         "long question": {"messages": [says("user", f"{SOURCE}{RULES} ひらがな 👩‍👧 привет")]},
         "turns": {"messages": [SYSTEM, ASK, ANSWER, THANKS]},
@@ -136,6 +137,7 @@ def messages_requests():
         },
         "inline system": {"messages": [ASK, ANSWER, says("system", texts("Be brief.")), THANKS]},
         "thinking disabled": {"messages": [ASK], "thinking": {"type": "disabled"}},
+        "thinking between tools": {"messages": [ASK], "thinking": {"type": "between_tools"}},
         "deferred tools": {
             "tools": deferred,
             "messages": [
@@ -165,6 +167,14 @@ def responses_requests():
     thought = {"type": "reasoning", "summary": [], "content": texts("Read.", kind="reasoning_text")}
     namespace = {"type": "namespace", "name": "files", "description": "Files", "tools": [find]}
     patch = {"call_id": "call00002", "name": "patch"}
+    custom = {"type": "custom", "name": "patch", "description": "Edits a file."}
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "+" /.*/'}
+    search = {"type": "tool_search", "execution": "client"}
+    searched = {"call_id": "call00003", "execution": "client", "status": "completed"}
+    parts = texts("Task: ", "read it.", kind="input_text")
+    from_agent = {"type": "agent_message", "author": "/a", "recipient": "/b", "content": parts}
+    added = [find, {**namespace, "tools": [read]}, {**read, "description": "Shows it."}]
+    more_tools = {"type": "additional_tools", "role": "developer", "tools": added}
     return {
         "text": {"instructions": RULES, "input": "Why?", "reasoning": {"effort": "low"}},
         "agent": {
@@ -192,6 +202,22 @@ def responses_requests():
                 {"type": "custom_tool_call_output", "call_id": "call00002", "output": "Done."},
             ],
         },
+        "grammar": {"tools": [{**custom, "format": grammar}], "input": [ASK]},
+        "custom tools in a namespace": {
+            "tools": [{**namespace, "tools": [custom]}],
+            "input": [ASK],
+        },
+        "tool search": {
+            "tools": [read, search],
+            "input": [
+                ASK,
+                {"type": "tool_search_call", **searched, "arguments": {"query": "find"}},
+                {"type": "tool_search_output", **searched, "tools": [find, namespace, custom]},
+            ],
+        },
+        "tool search, not yet used": {"tools": [read, search], "input": [ASK]},
+        "agent message": {"input": [ASK, ANSWER, from_agent]},
+        "additional tools": {"tools": [read, namespace], "input": [more_tools, ASK]},
         "hosted tools": {"tools": [{"type": "web_search"}], "input": [ASK]},
         "unfinished": {"input": [ASK, {**item("assistant", "It "), "status": "in_progress"}]},
     }

@@ -15,7 +15,7 @@ from router.prompt.inputs import unlimited
 from tests.prompt import third_party
 from tests.prompt.client_requests import REQUESTS
 from tests.prompt.vocabularies import BAR, DEEPSEEK_TOKENS, with_added_tokens
-from tests.rig.vllm import MODEL
+from tests.rig.vllm import MODEL, OLDEST
 
 pytestmark = pytest.mark.vllm
 
@@ -68,9 +68,9 @@ def expected(templates, folders):
     }
 
 
-def source_of(name):
+def source_of(name, *version):
     path, body = REQUESTS[name]
-    return ROUTES[path].read(Body(json.dumps(body).encode()), unlimited)[0]
+    return ROUTES[path].read(Body(json.dumps(body).encode()), unlimited, *version)[0]
 
 
 def encoder_of(spec, shared=None):
@@ -96,6 +96,18 @@ def test_default_template_kwargs_give_way_as_in_vllm(expected, real_spec):
     assert len(expected["defaults"]) == len(REQUESTS)
     for name, ids in expected["defaults"].items():
         assert encoder.token_ids(source_of(name)) == ids, name
+
+
+def test_requests_are_read_as_the_oldest_vllm_reads_them(real_spec, tmp_path):
+    jobs = [{"model": MODEL, "template": DUMPS["dump of parts"]}]
+    (expected,) = third_party.vllm_token_ids(jobs, REQUESTS.values(), tmp_path, OLDEST)
+    encoder = encoder_of(replace(real_spec, templates={"default": DUMPS["dump of parts"]}))
+    accepted = {name: ids for name, ids in zip(REQUESTS, expected, strict=True) if ids}
+    version = tuple(map(int, OLDEST.split(".")))
+    assert [
+        n for n, ids in accepted.items() if encoder.token_ids(source_of(n, version)) != ids
+    ] == []
+    assert len([n for n, ids in accepted.items() if encoder.token_ids(source_of(n)) != ids]) > 4
 
 
 def test_harmony_renders_as_in_vllm(expected, folders):

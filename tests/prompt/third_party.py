@@ -15,11 +15,10 @@ from pathlib import Path
 
 from tests.rig import TOOLS, vllm
 
-VLLM_HOME = TOOLS / f"vllm-{vllm.VERSION}"
 NOW = datetime(2026, 7, 4, 12)  # for templates that print the time
 LLAMA_CPP = "llama-cpp-python==0.3.38"
 TEMPLATE_FOLDERS = {
-    f"vllm=={vllm.VERSION}": "examples",
+    f"vllm=={vllm.NEWEST}": "examples",
     "trl==1.20.0": "trl/chat_templates",
     LLAMA_CPP: "vendor/llama.cpp/models/templates",
 }
@@ -58,19 +57,19 @@ def public_templates():
     return {name: source for source, name in names.items()}
 
 
-def vllm_token_ids(setups, requests, folder):
+def vllm_token_ids(setups, requests, folder, version=vllm.NEWEST):
     """What vLLM renders for each request under each setup; see vllm_renderer.py."""
-    vllm.install()
+    vllm.install(version)
     job, result = folder / "job.json", folder / "result.json"
     job.write_text(json.dumps({"setups": setups, "requests": list(requests), "now": str(NOW)}))
     env = {
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_CACHE_ROOT": str(VLLM_HOME / "cache"),
+        "PYTHONPATH": str(vllm.PLUGINS),
+        "VLLM_CACHE_ROOT": str(vllm.home(version) / "cache"),
         "VLLM_SYSTEM_START_DATE": str(NOW.date()),
         "HF_HUB_OFFLINE": "1",
     }
     script = Path(__file__).with_name("vllm_renderer.py")
-    command = [VLLM_HOME / "bin" / "python", "-P", script, job, result]
+    command = [vllm.home(version) / "bin" / "python", "-P", script, job, result]
     subprocess.run(command, env=os.environ | env, check=True)
     return json.loads(result.read_text())
 
@@ -78,4 +77,4 @@ def vllm_token_ids(setups, requests, folder):
 def mistral_file(name):
     """A tokenizer from Mistral's own package, which is installed with vLLM."""
     vllm.install()
-    return next(VLLM_HOME.glob(f"lib/*/site-packages/mistral_common/data/{name}"))
+    return next(vllm.home().glob(f"lib/*/site-packages/mistral_common/data/{name}"))

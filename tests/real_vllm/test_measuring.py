@@ -8,7 +8,7 @@ from router.lab.bench.counters import Counters
 from router.lab.bench.schedule import schedule_of
 from router.lab.engine.scheduler import Engine, EngineSpec, Request
 from router.lab.workloads.generators import Part, Planned, Size, plan
-from tests.rig.vllm import MODEL
+from tests.rig.vllm import MODEL, NEWEST
 
 pytestmark = pytest.mark.vllm
 
@@ -53,7 +53,7 @@ def test_bench_shows_caching_on_against_off(warmroute, fleet, cacheless, tmp_pat
         warmroute("bench", url, *options, "--label", label, "--out", tmp_path / label)
     off, on = (json.loads((tmp_path / label).read_text()) for label in ("off", "on"))
     assert (off["manifest"]["prefix_caching"], on["manifest"]["prefix_caching"]) == (False, True)
-    assert on["manifest"]["engine_version"] == "0.33.0" and on["manifest"]["template_digest"]
+    assert on["manifest"]["engine_version"] == NEWEST and on["manifest"]["template_digest"]
     assert off["summary"]["token_reuse"] == 0
     assert (
         on["summary"]["token_reuse"] == pytest.approx(on["engines"]["token_reuse"])

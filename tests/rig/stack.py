@@ -86,7 +86,7 @@ class Replica(SimReplica):
     async def _intercept(self, request, handler):
         if request.path == "/metrics" and self.metrics_fault:
             return await self.metrics_fault(request)
-        if request.path in ("/health", "/metrics", "/v1/models", "/version"):
+        if request.path in ("/health", "/health_generate", "/metrics", "/v1/models", "/version"):
             return await handler(request)
         if request.path == "/tokenize" and "X-Request-Id" not in request.headers:
             return await handler(request)  # the router's self-check

@@ -64,7 +64,7 @@ def test_three_misses_show_that_a_cache_was_emptied(tier, opening, caplog):
     # What came after it was emptied is still known, those three included.
     assert rig.wrong(range(20), opening=opening) == 0
     assert rig.replica.times_emptied == caplog.text.count("taken as emptied") == 1
-    assert rig.replica.offload_tokens == (tier[0] if tier else 0)
+    assert rig.replica.capacity_tokens == (tier[0] if tier else GPU)
 
 
 def test_requests_that_often_skip_the_cache_do_not_cost_the_others_their_affinity():
@@ -90,7 +90,8 @@ def test_misses_of_the_oldest_prompts_are_taken_for_eviction():
     rig = warm(count=60)
     rig.true_tokens = GPU * 9 // 10
     rig.empty()
-    assert rig.wrong(range(60)) == 60 and rig.replica.times_emptied == 0
+    assert rig.wrong(range(60)) < 10 and rig.replica.times_emptied == 0
+    assert rig.replica.capacity_tokens == pytest.approx(rig.true_tokens, rel=0.1)
 
 
 def test_one_recent_miss_after_two_evictions_is_no_run():
@@ -101,7 +102,7 @@ def test_one_recent_miss_after_two_evictions_is_no_run():
 def test_misses_on_an_engine_that_is_full_are_taken_for_preemption():
     rig = warm()
     rig.replica.has_queue = True
-    assert rig.wrong(range(20), reads_cache=False) == 20 and rig.replica.times_emptied == 0
+    assert rig.wrong(range(5), reads_cache=False) == 5 and rig.replica.times_emptied == 0
 
 
 def test_so_are_those_on_an_engine_whose_cache_is_mostly_in_use():
@@ -124,13 +125,13 @@ def test_a_prompt_that_came_from_another_replica_says_nothing_of_this_one():
 def test_an_assumed_tier_comes_to_its_true_size(true_size):
     rig, rng = Rig(true_size * GPU, 8 * GPU, True), random.Random(1)
     rig.wrong(rng.randrange(500) for _ in range(1000))
-    assert rig.replica.offload_tokens == pytest.approx(true_size * GPU, rel=0.15)
+    assert rig.replica.capacity_tokens == pytest.approx(true_size * GPU, rel=0.2)
     assert rig.wrong(rng.randrange(500) for _ in range(500)) < 30
 
 
 def test_an_assumed_tier_grows_back_while_prompts_hit():
     rig = warm(4 * GPU, 8 * GPU, True)
-    rig.replica.correct_offload(GPU)
+    rig.replica.correct_capacity(GPU)
     rig.replica.resize(GPU, 8 * GPU, True)  # as each scrape does
     assert rig.replica.capacity_tokens == GPU
     rig.wrong([*range(20)] * 60)

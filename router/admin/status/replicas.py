@@ -61,13 +61,16 @@ class Group:
 
     def _figures(self, server: Server, replica: Replica) -> dict[str, Any]:
         name, engines = replica.name, self._engines
+        most = replica.capacity_tokens
         is_sized = server.endpoint.cache_tokens or any(
             engine.cache_tokens for engine in server.page.engines.values()
         )
+        on_gpu = self._occupancy.tokens_held(replica)
+        offloaded = self._occupancy.tokens_offloaded(replica)
         tiers = [
-            ("GPU", self._occupancy.tokens_held(replica), replica.cache_tokens, not is_sized),
-            ("CPU", self._occupancy.tokens_offloaded(replica), replica.offload_tokens, replica.offload_is_assumed),
-        ]  # fmt: skip
+            ("GPU", on_gpu, min(replica.cache_tokens, most), not is_sized),
+            ("CPU", offloaded, min(replica.offload_tokens, most), replica.offload_is_assumed),
+        ]
         return {
             "name": name,
             "share": share(self._requests.get(name, 0), self._total),

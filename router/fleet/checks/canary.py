@@ -31,8 +31,8 @@ class Canary:
         server, recheck_at, pause_s = self._server, 0.0, _FIRST_RETRY_S
         while not server.has_left:
             server.canary_wanted.clear()
-            if not (is_needed() and server.is_usable):
-                await self._sleep(_FIRST_RETRY_S if server.asleep else None)
+            if not (is_needed() and server.is_usable) or server.is_paused:
+                await self._sleep(_FIRST_RETRY_S if server.is_paused else None)
                 continue
             if not server.canary_has_run:
                 pause_s, self._by_replies = _FIRST_RETRY_S, {}

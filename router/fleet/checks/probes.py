@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from zlib import crc32
 
 Probe = Callable[[str], dict[str, Any]]
 
@@ -11,6 +12,12 @@ STORE_PROBE_WORDS = 560
 
 def _user(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]
+
+
+def _token_ids(text: str) -> dict[str, Any]:
+    """An id for each word, from among those that any vocabulary has."""
+    ids = [100 + crc32(word.encode()) % 900 for word in text.split()]
+    return {"token_ids": ids, "sampling_params": {"max_tokens": 1}}
 
 
 def _score(text: str) -> dict[str, Any]:
@@ -30,10 +37,12 @@ GENERATION_PROBES: dict[str, Probe] = {
 }
 PROBES: dict[str, Probe] = {
     **GENERATION_PROBES,
+    "/inference/v1/generate": _token_ids,
     **dict.fromkeys(("/v1/embeddings", "/classify", "/pooling"), lambda text: {"input": text}),
     **dict.fromkeys(("/score", "/v1/score"), _score),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _rerank),
+    "/v2/embed": lambda text: {"texts": [text]},
 }
 # vLLM takes no salt on these, so tenants may use them only where it has no prefix cache.
-UNSALTED_ROUTES = ("/v2/embed", "/v1/audio/transcriptions", "/v1/audio/translations")
+UNSALTED_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 CHECKED_ROUTES = (*PROBES, *UNSALTED_ROUTES)

@@ -1,12 +1,15 @@
 """Compares our rendering of a few chats with a replica's, and finds out why they differ.
 
-A replica may have been started with a template or default kwargs of its own. It gives its template
-only with --enable-tokenizer-info-endpoint, and never its kwargs, so the usual ones are tried.
+A replica may have been started with a template or default kwargs of its own. Its render fingerprint
+gives both. Without one, --enable-tokenizer-info-endpoint gives the template, and the usual kwargs
+are tried.
 """
 
 import asyncio
+import contextlib
 import json
 import re
+import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -16,6 +19,7 @@ import aiohttp
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
+from router.api.usage import read_usage
 from router.fleet.tokenizers.files import templates_in
 from router.prompt.body import Body
 from router.prompt.encoder import Encoder, Finding, TokenizerSpec
@@ -98,8 +102,22 @@ class Prober:
                 samples.append(Sample(chat, ids, text if isinstance(text, str) else None))
         return samples
 
-    async def templates(self) -> dict[str, str]:
-        return templates_in((await self._ask("/tokenizer_info")).get("chat_template"))
+    async def settings(self) -> tuple[dict[str, str], dict[str, Any]]:
+        """The replica's templates and default kwargs, as far as it tells."""
+        manifest = (await self._ask("/inference/v1/render_fingerprint")).get("manifest")
+        flags = _as_dict(_as_dict(manifest).get("flags"))
+        template = flags.get("chat_template") or (await self._ask("/tokenizer_info")).get(
+            "chat_template"
+        )
+        return templates_in(template), _as_dict(flags.get("default_chat_template_kwargs"))
+
+    async def count(self, route: str, request: dict[str, Any]) -> int | None:
+        """A request's prompt tokens. No route counts them on every replica, so it is answered."""
+        fields = request | {"cache_salt": secrets.token_hex(16)}
+        with contextlib.suppress(Unanswered):
+            usage = read_usage(json.dumps(await self._ask(route, fields)).encode())
+            return usage.prompt if usage else None
+        return None
 
     async def _ask(self, path: str, fields: dict[str, Any] | None = None) -> dict[str, Any]:
         """The reply, or nothing if the replica refuses or is no vLLM."""
@@ -122,7 +140,11 @@ class Prober:
             found = json.loads(content) if reply.status == 200 else {}
         except (ValueError, RecursionError):
             return {}
-        return found if isinstance(found, dict) else {}
+        return _as_dict(found)
+
+
+def _as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
 def agrees(encoder: Encoder, samples: list[Sample], kwargs: dict[str, Any] | None = None) -> bool:
@@ -155,6 +177,7 @@ def explain_difference(
     ours: Encoder,
     samples: list[Sample],
     templates: dict[str, str],
+    given_kwargs: dict[str, Any],
 ) -> TokenizerSpec:
     """The spec to use where `ours` does not agree. It compiles templates, which takes a while."""
     setting = f"models.{model}"
@@ -163,7 +186,7 @@ def explain_difference(
             encoder = Encoder(candidate, shared=ours.resuming)
         except Exception:  # noqa: BLE001 - the replica's template may be any text
             continue
-        for kwargs in ({}, *_USUAL_KWARGS):
+        for kwargs in (given_kwargs, *_USUAL_KWARGS):
             if agrees(encoder, samples, kwargs):
                 if kwargs:
                     causes.append(
@@ -180,7 +203,7 @@ def explain_difference(
         advice = (
             f"set --chat-template or {setting}.chat_template to its --chat-template, and "
             f"{setting}.chat_template_kwargs to its --default-chat-template-kwargs. A replica "
-            "with --enable-tokenizer-info-endpoint gives the router its template"
+            "with --enable-scale-out gives the router both"
         )
     return replace(spec, differs=True, finding=Finding("differs", advice))
 

@@ -6,14 +6,13 @@ Each version here is the first whose source keeps the salt on that path.
 from typing import Any, NamedTuple
 
 from router.prompt.body import Body
-
-Version = tuple[int, ...]
+from router.prompt.inputs import Version
+from router.prompt.responses_tools import has_server_tools
 
 OLDEST_SAFE = (0, 32)
 SCORING_ROUTES = ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
 
 _FIRST_WITH_SALTS = (0, 9)  # a lower number is that of a build from source, which may be recent
-_BUILT_IN_TOOLS = ("web_search_preview", "code_interpreter", "container", "mcp")
 
 
 class Gap(NamedTuple):
@@ -51,9 +50,7 @@ EXAMPLES: dict[str, tuple[Gap, dict[str, Any]]] = {
 def gap_for_request(route: str, body: Body) -> Gap | None:
     """The gap that this request would meet on a version that has it."""
     if route == "/v1/responses":
-        tools = body.get("tools")
-        listed = (tool for tool in tools if type(tool) is dict) if type(tools) is list else ()
-        return TOOL_TURNS if any(tool.get("type") in _BUILT_IN_TOOLS for tool in listed) else None
+        return TOOL_TURNS if has_server_tools(body) else None
     # vLLM also takes 1, "yes" and the like for true.
     return BEAM_SEARCH if route in EXAMPLES and body.get("use_beam_search") else None
 

@@ -20,7 +20,7 @@ from router.fleet.health.shortage import shortage_in
 from router.fleet.metrics_page import parse_metrics
 from router.fleet.model_list import NO_MODELS, list_of, read_model_list
 from router.fleet.reuse import pages_of
-from router.fleet.server import Server
+from router.fleet.server import Readiness, Server
 from router.routing.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -33,14 +33,19 @@ _MAX_PAGE_BYTES = 16 << 20
 _GIVE_UP_AFTER = 10  # times `timeout_s`
 # A scrape costs vLLM's API server about 10 ms, so those that the queue asks for are rationed.
 _EARLY_GAP_S, _EARLY_PER_S, _EARLY_BURST = 0.05, 2, 12
+_RESUMED_GAP_S = 0.1  # between looks at a paused server, while requests wait for it
+# The second is for older versions, which have it whenever they can be paused.
+_READINESS_ROUTES = ("/health_generate", "/is_paused")
 _VERSION = re.compile(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?")
 
 
 class ProbeFailed(Exception):
-    def __init__(self, cause: str, status: int = 0, is_conclusive: bool = True) -> None:
+    def __init__(
+        self, cause: str, status: int = 0, is_conclusive: bool = True, page: bytes = b""
+    ) -> None:
         """A timeout, or the router's own lack of files, says nothing certain of the server."""
         super().__init__(cause)
-        self.status, self.is_conclusive = status, is_conclusive
+        self.status, self.is_conclusive, self.page = status, is_conclusive, page
 
 
 class Monitor:
@@ -66,7 +71,9 @@ class Monitor:
         await asyncio.sleep(random.uniform(0, (len(self._fleet.servers) - 1) / _SCRAPES_PER_S / 2))
         try:
             # Apart, so that a hung metrics page cannot delay a health check.
-            await asyncio.gather(self._watch_health(), self._watch_metrics())
+            await asyncio.gather(
+                self._watch_health(), self._watch_metrics(), self._watch_readiness()
+            )
         finally:
             if self._scraping:
                 self._scraping.cancel()
@@ -113,6 +120,35 @@ class Monitor:
                     await self._fleet.pacer.turn("probes")
                     await self._scrape()
             server.metrics_wanted.clear()
+
+    async def _watch_readiness(self) -> None:
+        """/health stays 200 while an engine is paused or stopping. These routes are answered between
+        the engine's steps, so a slow answer is no sign of trouble."""
+        server, life = self._server, -1
+        routes: list[str] = []
+        while self._matters():
+            if life != server.life:
+                life, routes = server.life, list(_READINESS_ROUTES)
+            server.readiness_wanted.clear()
+            while routes and server.health == "up":
+                await self._fleet.pacer.turn("probes")
+                try:
+                    server.note_readiness(_readiness_in(await self._get(routes[0])))
+                except ProbeFailed as failure:
+                    if 400 <= failure.status < 500:
+                        del routes[0]
+                        continue
+                    if failure.status == 503:
+                        server.note_readiness(
+                            "paused" if b"sleeping" in failure.page else "unready"
+                        )
+                break
+            if not routes:
+                server.note_readiness(None)
+            if server.is_paused and any(replica.own.requests for replica in server.replicas):
+                server.ask_if_paused()
+                await asyncio.sleep(_RESUMED_GAP_S)
+            await self._pause(unless=server.readiness_wanted)
 
     async def _check(self) -> None:
         server = self._server
@@ -249,7 +285,8 @@ class Monitor:
                 self._http.get(url, allow_redirects=False) as reply,
             ):
                 if reply.status != 200:
-                    raise ProbeFailed(f"{path} answered {reply.status}", reply.status)
+                    start = await reply.content.read(_SMALL_PAGE_BYTES)
+                    raise ProbeFailed(f"{path} answered {reply.status}", reply.status, page=start)
                 page = bytearray()
                 while len(page) < _MAX_PAGE_BYTES and (chunk := await reply.content.readany()):
                     page += chunk
@@ -266,3 +303,7 @@ class Monitor:
             raise ProbeFailed(cause, is_conclusive=not shortage_in(error.os_error)) from None
         except aiohttp.ClientError as error:
             raise ProbeFailed(f"{path} failed: {type(error).__name__}") from None
+
+
+def _readiness_in(page: bytes) -> Readiness:
+    return "paused" if b"true" in page else "ready"

@@ -16,6 +16,7 @@ from typing import TypeVar
 import aiohttp
 
 from router.config.settings import ModelSettings, Settings
+from router.fleet.checks.agent_check import check_agents, rendering_of
 from router.fleet.checks.prompt_check import Prober, Unanswered, agrees, explain_difference
 from router.fleet.fleet import UNLISTED_MODEL, Fleet
 from router.fleet.server import Server
@@ -108,7 +109,7 @@ class TokenizerLoader:
                 continue
             life = server.life
             try:
-                await self._check(base, spec, server.name, Prober(http, server.endpoint.url, base))
+                await self._check(base, spec, server, Prober(http, server.endpoint.url, base))
             except Unanswered as cause:
                 log.debug("could not check the prompts of %s: %s", base, cause)
                 self._findings.setdefault(base, Finding("unchecked"))
@@ -118,23 +119,23 @@ class TokenizerLoader:
             while spec is self._loaded[base] and server.life == life and not server.has_left:
                 await asyncio.sleep(10 * _POLL_S)
 
-    async def _check(self, base: str, spec: TokenizerSpec, replica: str, prober: Prober) -> None:
+    async def _check(self, base: str, spec: TokenizerSpec, server: Server, prober: Prober) -> None:
         samples, ours = await prober.samples(), self._encoders[spec]
-        if not samples:
-            self._findings.setdefault(base, Finding("unchecked"))
-            return
-        in_use = replace(spec, finding=Finding("equal"))
+        finding = Finding("equal" if samples else "unchecked")
+        in_use = own = replace(spec, vllm=rendering_of(server.version), finding=finding)
         if not agrees(ours, samples):
-            templates = await prober.templates()
-            search = partial(explain_difference, base, spec, ours, samples, templates)
+            search = partial(explain_difference, base, own, ours, samples, *await prober.settings())
             in_use = await _in_daemon_thread(search)
+        encoder = await _in_daemon_thread(lambda: self._encoders[in_use])
+        if samples and encoder.renders_exactly and not encoder.prints_time:
+            in_use = await check_agents(in_use, encoder, prober)
             await _in_daemon_thread(lambda: self._encoders[in_use])
         if spec is not self._loaded[base]:
             return
         result, advice = in_use.finding
         if advice and in_use.finding != self._findings.get(base):
             message = "replica %s renders the prompts of %s differently, %s: %s"
-            log.warning(message, replica, base, _OUTCOMES[result], advice)
+            log.warning(message, server.name, base, _OUTCOMES[result], advice)
         self._findings[base] = in_use.finding
         self._fleet.set_tokenizer(base, in_use)
 

@@ -13,7 +13,7 @@ import msgspec
 from router.lab.bench import client
 from router.lab.bench.schedule import schedule_of
 from router.lab.statistics import percentiles_s
-from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, Step
+from router.lab.workloads.agent_tasks import ClosedLoop, Step
 
 
 class AgentFigures(msgspec.Struct):
@@ -21,6 +21,7 @@ class AgentFigures(msgspec.Struct):
     longest_wait_s: float  # for a whole turn, counting those that the end of the run cut short
     tasks: int  # that ended with every turn answered
     task_s: dict[str, float | None]
+    batch_s: float | None = None  # the time to finish, if the run was a batch of rollouts
 
 
 def sdk_turns(
@@ -46,7 +47,7 @@ async def play_agents(
     on_result: Callable[[client.Result], object] = lambda result: None,
 ) -> tuple[list[client.Result], AgentFigures]:
     """The turns that ended after the warm-up, and any that failed in it. Each picks a URL at random."""
-    start, judged_from = time.monotonic(), WARM_UP * loop.seconds
+    start, judged_from = time.monotonic(), loop.judged_from_s
     results: list[client.Result] = []
     tasks_s: list[float] = []
     waits_s = [0.0]
@@ -73,8 +74,12 @@ async def play_agents(
                 tasks_s.append(now - task_began_at)
 
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(loop.seconds), asyncio.TaskGroup() as group:
+        async with (
+            asyncio.timeout(None if loop.group else loop.seconds),
+            asyncio.TaskGroup() as group,
+        ):
             for number in range(loop.agents):
                 group.create_task(agent(loop.steps(number), random.Random(number)))
-    rate = sum(not result.error for result in results) / (loop.seconds - judged_from)
-    return results, AgentFigures(rate, max(waits_s), len(tasks_s), percentiles_s(tasks_s))
+    batch_s = time.monotonic() - start if loop.group else None
+    rate = sum(not result.error for result in results) / (batch_s or loop.seconds - judged_from)
+    return results, AgentFigures(rate, max(waits_s), len(tasks_s), percentiles_s(tasks_s), batch_s)

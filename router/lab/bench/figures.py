@@ -84,6 +84,8 @@ def print_run(run: Run) -> None:
     rows += [[f"Failed with {cause}", str(n)] for cause, n in run.summary.failures.items()]
     if agents := run.agents:
         rows.append(["Longest wait for a turn, s", number(agents.longest_wait_s, 1)])
+        if agents.batch_s:
+            rows.append(["Time to finish the batch, s", number(agents.batch_s, 1)])
         rows.append(["Tasks finished", str(agents.tasks)])
         rows += [[f"Task time {p}, s", number(s, 1)] for p, s in agents.task_s.items()]
     if run.engines.restarts:

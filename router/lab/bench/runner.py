@@ -58,6 +58,7 @@ class Options:
     seconds: float = 300
     think_s: float = ClosedLoop.think_s
     agent_kind: str = "quick"
+    group: int = 0
 
 
 async def run_bench(options: Options) -> Run:
@@ -111,7 +112,8 @@ async def run_bench(options: Options) -> Run:
                     results = await client.play(http, urls, measured, advance)
     if not results:
         raise ConfigError("No turn ended in the judged part of the run; give more --seconds.")
-    summary = summarise(results, options.seconds * (1 - WARM_UP) if agents else None)
+    judged_s = (agents.batch_s or options.seconds * (1 - WARM_UP)) if agents else None
+    summary = summarise(results, judged_s)
     return Run(FORMAT, manifest, summary, counters.figures(), priming, results, agents)
 
 
@@ -127,7 +129,9 @@ def _closed_loop(options: Options, manifest: Manifest) -> ClosedLoop:
         manifest.workload = (
             "coding tasks" if options.agent_kind == "quick" else "paced coding tasks"
         )
-    return ClosedLoop(options.agents, task, options.seconds, options.think_s, options.seed)
+    if group := options.group:
+        manifest.workload += f", as one batch in groups of {group}"
+    return ClosedLoop(options.agents, task, options.seconds, options.think_s, options.seed, group)
 
 
 def _plan(options: Options, manifest: Manifest) -> list[Planned]:

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
-from router.lab.engine.scheduler import Engine, EngineSpec, Request
+from router.lab.engine.hybrid import engine_for
+from router.lab.engine.scheduler import EngineSpec, Request
 
 
 @dataclass
@@ -21,8 +22,8 @@ class _Progress:
 
 class LiveEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        self.engine = Engine(spec)
-        self.asleep = False
+        self.engine = engine_for(spec)
+        self.asleep = self.is_paused = False
         self._counters: defaultdict[str, float] = defaultdict(float)
         self._has_work = asyncio.Event()
         # As in vLLM, the gauges change only when a step ends, and leave out what came during it.
@@ -46,11 +47,15 @@ class LiveEngine:
         finally:
             self.engine.abort(request)
 
+    def resume(self) -> None:
+        self.asleep = self.is_paused = False
+        self._has_work.set()
+
     async def run(self) -> None:
         engine, counters = self.engine, self._counters
         due = 0.0
         while True:
-            if self.asleep or not engine.has_work:
+            if self.asleep or self.is_paused or not engine.has_work:
                 self.shown_running, self.shown_waiting = engine.running, list(engine.waiting)
                 self._has_work.clear()
                 await self._has_work.wait()
@@ -116,7 +121,7 @@ class LiveEngine:
             f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {float(not self.asleep)}',
             f'vllm:cache_config_info{{block_size="{spec.block_tokens}",engine="{rank}",'
             f'enable_prefix_caching="{spec.caching}",kv_cache_size_tokens="{spec.cache_tokens}",'
-            f'num_gpu_blocks="{spec.cache_tokens // spec.block_tokens}"}} 1.0',
+            f'num_gpu_blocks="{spec.blocks}"}} 1.0',
         ]
 
     def _count_finished(self, request: Request, progress: _Progress) -> None:

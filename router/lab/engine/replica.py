@@ -22,7 +22,7 @@ from router.lab.workloads.words import ANSWER_WORDS
 from router.prompt.body import Body
 from router.prompt.chain import TOKEN_BYTES, digest, pack
 from router.prompt.encoder import Encoder
-from router.prompt.inputs import Input, unlimited
+from router.prompt.inputs import NEWEST, Input, unlimited
 
 MODEL = "simulated"
 DEFAULT_OUTPUT_TOKENS = 16
@@ -68,6 +68,7 @@ class SimReplica:
     version: str | None = None
     health_status: int = 200
     draining: bool = False
+    refuses_when_paused: bool = False  # as after a pause whose mode is not `keep`
 
     def __post_init__(self) -> None:
         self.ranks = [LiveEngine(self.spec) for _ in range(self.engines)]
@@ -79,6 +80,7 @@ class SimReplica:
     def app(self) -> web.Application:
         app = web.Application(client_max_size=128 << 20, middlewares=[self._answer_late])
         app.router.add_get("/health", self._health)
+        app.router.add_get("/health_generate", self._readiness)
         app.router.add_get("/version", self._version)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
@@ -103,6 +105,11 @@ class SimReplica:
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(status=self.health_status)
+
+    async def _readiness(self, request: web.Request) -> web.Response:
+        if any(rank.is_paused or rank.asleep for rank in self.ranks):
+            return web.json_response({"status": "not_ready", "reason": "sleeping"}, status=503)
+        return web.Response()
 
     async def _version(self, request: web.Request) -> web.Response:
         return web.json_response({"version": self.version or "simulated"})
@@ -135,6 +142,8 @@ class SimReplica:
         try:
             if self.draining:
                 raise ApiError(500, "draining", "The server is shutting down.")
+            if self.refuses_when_paused and self.ranks[0].is_paused:
+                raise ApiError(503, "paused", "Generation is paused.")
             body = Body(await http.read())
             request = self._read(http.path, body)
             asked = http.headers.get("X-data-parallel-rank")
@@ -198,7 +207,8 @@ class SimReplica:
                 raise ApiError(404, "not_found", "Response not found.")
             body.drop("previous_response_id")
         ids = self._token_ids(path, body)
-        limits = (body.get(f"max_{name}tokens") for name in ("completion_", "output_", ""))
+        sampling = body.get("sampling_params", body)
+        limits = (sampling.get(f"max_{name}tokens") for name in ("completion_", "output_", ""))
         output = max(1, int(next(filter(None, limits), DEFAULT_OUTPUT_TOKENS)))
         if not ids or len(ids) + output > self.spec.cache_tokens:
             raise ApiError(400, "too_long", "The prompt is empty or over the context length.")
@@ -214,7 +224,7 @@ class SimReplica:
     def _token_ids(self, path: str, body: Body) -> list[int]:
         read = ROUTES[path].read
         assert read
-        return self.encoder.token_ids(read(body, unlimited)[0])
+        return self.encoder.token_ids(read(body, unlimited, NEWEST)[0])
 
     def salt_of(self, path: str, body: Body) -> str:
         salt = body.get("cache_salt")

@@ -70,6 +70,13 @@ class CompletionReply(ChatReply):
     _answer = _piece
 
 
+class TokenReply(CompletionReply):
+    def _piece(self, text: str) -> dict[str, Any]:
+        return {"token_ids": [len(word) for word in text.split()]}
+
+    _answer = _piece
+
+
 class MessagesReply(ChatReply):
     def before_first_token(self) -> bytes:
         message: dict[str, Any] = {**self.whole("", None, 0), "content": [], "stop_reason": None}
@@ -152,4 +159,5 @@ REPLIES: dict[str, type[ChatReply]] = {
     "/v1/completions": CompletionReply,
     "/v1/messages": MessagesReply,
     "/v1/responses": ResponsesReply,
+    "/inference/v1/generate": TokenReply,
 }

@@ -13,12 +13,23 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+_CONTEXT_TOKENS = 131_072  # assumed of a hybrid model, whose reported cache size depends on it
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A hybrid model's layers; see hybrid.py."""
+
+    groups: int  # such layers for each one with full attention
+    window_tokens: int = 0  # 0 for Mamba
+    least_block_tokens: int = 0  # a Mamba state fills one block, which makes blocks large
+
 
 @dataclass(frozen=True)
 class EngineSpec:
     """profiles.py has the constants of real GPUs."""
 
-    cache_tokens: int = 460_800
+    cache_tokens: int = 460_800  # as vLLM reports it
     block_tokens: int = 16
     step_s: float = 0.007
     prefill_tokens_per_s: float = 25_000.0
@@ -34,6 +45,16 @@ class EngineSpec:
     offload_tokens: int = 0  # a CPU tier
     load_tokens_per_s: float = 150_000.0  # from there to the GPU: 128 KB a token at 20 GB/s
     transfer_tokens_per_s: float = 150_000.0  # from a prefiller, over a link of 200 Gbit/s
+    layout: Layout | None = None
+
+    @property
+    def blocks(self) -> int:
+        """vLLM reports what would fit if every request filled the context."""
+        other_tokens = 0
+        if layout := self.layout:
+            each = layout.window_tokens + (self.batch_tokens if layout.window_tokens else 0)
+            other_tokens = layout.groups * (each + 2 * self.block_tokens)
+        return int(self.cache_tokens * (1 + other_tokens / _CONTEXT_TOKENS)) // self.block_tokens
 
     def prefill_s(self, tokens: int, after: int) -> float:
         doubling = self.prefill_doubling_tokens
@@ -56,6 +77,7 @@ class Request:
     left: int = 0  # tokens still to compute before it decodes
     pinned: int = 0
     private: int = 0  # blocks that it holds and nobody can match yet
+    working: int = 0  # blocks that a hybrid model's other layers use while it runs
     first_step: int = 0
     generated: int = 0  # output from before it was last preempted
     preemptions: int = 0
@@ -143,7 +165,7 @@ class Engine:
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
         # vLLM keeps one block for itself.
-        self.cache = BlockCache(spec.cache_tokens // spec.block_tokens - 1)
+        self.cache = BlockCache(spec.blocks - 1)
         self.tier = BlockStore(spec.offload_tokens // spec.block_tokens)
         self.waiting: deque[Request] = deque()
         self.prefilling: Request | None = None
@@ -229,14 +251,15 @@ class Engine:
         cache, size = self.cache, self.spec.block_tokens
         own = request.blocks[: request.context // size] if self.spec.caching else ()
         private = -(-request.context // size) - len(own)
-        if self.running and cache.in_use + private + len(own) > cache.capacity:
-            needed = private + sum(block not in cache.pinned for block in own)
+        working = self._working_blocks(request, own)
+        if self.running and cache.in_use + private + working + len(own) > cache.capacity:
+            needed = private + working + sum(block not in cache.pinned for block in own)
             if cache.in_use + needed > cache.capacity:
                 return None
         self.waiting.remove(request)
         # The last token is always recomputed.
         most = (request.context - 1) // size
-        hit = min(self.hit_blocks(own), most)
+        hit = self.hit_blocks(own[:most])
         loaded = self.tier.match(request.blocks[hit:most]) if self.spec.offload_tokens else 0
         cached = (hit + loaded) * size
         if request.is_received and not request.preemptions:
@@ -244,12 +267,18 @@ class Engine:
         elif cached < request.recorded_hit < cached + size and self.spec.caching:
             cached = min(request.recorded_hit, request.context - 1)
         request.left = request.context - cached
-        request.pinned, request.private = len(own), private
-        cache.take(own, private)
+        request.pinned, request.private, request.working = len(own), private, working
+        self._take(request, own, hit)
         if not request.preemptions:
             request.cached, request.loaded = cached, loaded * size
             step.admitted.append(request)
         return request
+
+    def _working_blocks(self, request: Request, own: Sequence[int]) -> int:
+        return 0
+
+    def _take(self, request: Request, own: Sequence[int], hit: int) -> None:
+        self.cache.take(own, request.private)
 
     def _next_waiting(self) -> Request | None:
         """Passes over the requests whose adapter has no room among those that are running."""
@@ -316,7 +345,7 @@ class Engine:
             computed = request.context + max(0, made - 1)
             request.generated += made
         cache = self.cache
-        cache.private -= request.private
+        cache.private -= request.private + request.working
         if self.spec.offload_tokens:
             stored = min(computed, request.prompt_tokens)  # vLLM offloads no output
             self.tier.use(request.blocks[: stored // self.spec.block_tokens])

@@ -1,5 +1,6 @@
 """Runs agents in a closed loop in virtual time, and says how much they get done."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from router.lab.simulation.arrivals import Scope, arrivals_of
 from router.lab.simulation.setup import Setup
 from router.lab.simulation.world import Outcome, World
 from router.lab.statistics import percentiles_ms, percentiles_s, reuse
-from router.lab.workloads.agent_tasks import WARM_UP, ClosedLoop, Step
+from router.lab.workloads.agent_tasks import ClosedLoop, Step
 
 
 @dataclass(slots=True)
@@ -34,14 +35,16 @@ class AgentRun:
         self.tasks_s: list[float] = []
         self.refused = 0
         self.longest_hold_s = 0.0
-        self._sent = count()
+        self._sent, self._working, self._is_batch = count(), 0, False
         self._scope, self._judged_from = scope, judged_from
 
     def start(self, loop: ClosedLoop, group: str = "") -> None:
+        self._is_batch = self.world.jobs_wait_their_turn = loop.group > 0
         for number in range(loop.agents):
             self.add(loop.steps(number), group)
 
     def add(self, steps: Iterator[Step], group: str = "") -> None:
+        self._working += 1
         self._think(_Agent(steps, group))
 
     def _think(self, agent: _Agent) -> None:
@@ -56,6 +59,8 @@ class AgentRun:
             parent.sub_agents -= 1
             if not parent.sub_agents:
                 self.world.after(parent.blocked.wait_s, self._send, parent, parent.blocked)
+        else:
+            self._working -= 1
 
     def _send(self, agent: _Agent, step: Step) -> None:
         world, request = self.world, step.request
@@ -82,23 +87,25 @@ class AgentRun:
             if agent.is_last_turn:
                 self.tasks_s.append(now - agent.task_began_at)
         self._think(agent)
-        return True
+        return self._working > 0 or not self._is_batch
 
 
 def run_agents(setup: Setup, loop: ClosedLoop, scope: Scope = "organisation") -> dict[str, Any]:
     """Refusals and the longest hold are of the whole run; the rest is from after the warm-up."""
-    run = AgentRun(setup, WARM_UP * loop.seconds, scope)
+    run = AgentRun(setup, loop.judged_from_s, scope)
     run.start(loop)
-    run.world.run_until(loop.seconds)
+    run.world.run_until(math.inf if loop.group else loop.seconds)
+    seconds = run.world.now if loop.group else loop.seconds
     first_token_s = [outcome.first_token_s for outcome in run.served]
     still_held = [
         loop.seconds - o.at for o in run.waiting if o.job and o.job.waits_for == "no_room"
     ]
     return {
         "agents": loop.agents,
-        "seconds": loop.seconds,
+        "seconds": round(seconds, 1),
+        **({"batch_s": round(seconds, 1)} if loop.group else {}),
         "requests": len(run.served),
-        "turns_per_s": round(len(run.served) / (loop.seconds * (1 - WARM_UP)), 3),
+        "turns_per_s": round(len(run.served) / (seconds - loop.judged_from_s), 3),
         "refused": run.refused,
         "token_reuse": reuse(run.tokens)[0],
         "first_token_ms": percentiles_ms(first_token_s),

@@ -24,7 +24,7 @@ class Gpu:
         self._began_at = self._loading_until = 0.0
         self._admitted_at: dict[Request, float] = {}
         self._prefill_tokens = self._prefill_seconds = self._prefills = 0.0
-        self._loaded_tokens = self._load_seconds = self._generated_tokens = 0.0
+        self._loaded_tokens = self._load_seconds = self._generated_tokens = self._hit_tokens = 0.0
 
     def add(self, request: Request) -> None:
         if load_s := self.engine.load_s(request):
@@ -40,6 +40,7 @@ class Gpu:
         report = EngineReport(self.engine.running, len(self.engine.waiting), 0, *counters)
         report.loaded_tokens, report.load_seconds = self._loaded_tokens, self._load_seconds
         report.generated_tokens = self._generated_tokens
+        report.hit_tokens = self._hit_tokens
         report.cache_usage = self.engine.cache.in_use / max(1, self.engine.cache.capacity)
         return report
 
@@ -59,6 +60,7 @@ class Gpu:
         step.seconds /= self._speed
         for request in step.admitted:
             self._admitted_at[request] = now
+            self._hit_tokens += request.cached
         self._host.at(now + step.seconds * step.repeats, self._end, step)
 
     def _end(self, step: Step) -> None:

@@ -32,6 +32,9 @@ def print_agents(answers: list[Answer]) -> None:
         f"Simulated: {first['agents']:,} agents for {first['seconds']:g} s, "
         f"on {first['replicas']} replicas",
     )
+    if "batch_s" in first:
+        rows = [[name_of(answer), number(answer["batch_s"], 1)] for answer in answers]
+        print_table(["", "Time to finish the batch, s"], rows)
 
 
 def print_rates(answers: list[Answer]) -> None:

@@ -11,6 +11,7 @@ from router.hints.peers import Peers
 from router.lab.engine.scheduler import BlockStore, Engine
 from router.lab.simulation import baselines
 from router.lab.simulation.setup import OUR_POLICIES, Setup
+from router.routing.checkpoints import Checkpoints, Spacing
 from router.routing.constraint import Constraint
 from router.routing.placement import Lease, Placer
 from router.routing.policies import PolicyName
@@ -82,7 +83,9 @@ def _replica(setup: Setup, index: int, name: str) -> Replica:
     shown.cpu_tokens = offload_tokens if setup.tier_size == "reported" else None
     replica = Replica(name, is_prefiller=index < setup.prefillers)
     replica.resize(*sizes_of(shown, size))
-    replica.block_tokens = setup.engine.block_tokens
+    replica.block_tokens = block = setup.engine.block_tokens
+    if setup.engine.layout and setup.policy in OUR_POLICIES:
+        replica.checkpoints = Checkpoints(Spacing(block, block), block)
     return replica
 
 

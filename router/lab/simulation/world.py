@@ -10,7 +10,8 @@ from itertools import count
 from typing import Any
 
 from router.hints.sharing import BATCH_GAP_S
-from router.lab.engine.scheduler import BlockStore, Engine, Request
+from router.lab.engine.hybrid import engine_for
+from router.lab.engine.scheduler import BlockStore, Request
 from router.lab.simulation import baselines
 from router.lab.simulation.arrivals import Arrival
 from router.lab.simulation.gpu import Gpu
@@ -62,17 +63,18 @@ class World:
         self.gpus: dict[str, Gpu] = {}
         for index in range(setup.replicas):
             pooled = setup.policy == baselines.POOLED
-            engine = baselines.PooledEngine(spec, pool) if pooled else Engine(spec)
+            engine = baselines.PooledEngine(spec, pool) if pooled else engine_for(spec)
             speed = setup.speeds[index % len(setup.speeds)]
             self.gpus[f"replica{setup.seed}-{index}"] = Gpu(self, engine, speed)
         engines = {name: gpu.engine for name, gpu in self.gpus.items()}
         self.routers = [SimRouter(setup, engines, pool) for _ in range(setup.routers)]
         self._tenants: set[str] = set()
         self._is_sharing = False
+        self.jobs_wait_their_turn = False  # as on the token route
 
     def add_replica(self) -> None:
         name = f"replica{self.setup.seed}-{len(self.gpus)}"
-        self.gpus[name] = Gpu(self, Engine(self.setup.engine), 1)
+        self.gpus[name] = Gpu(self, engine_for(self.setup.engine), 1)
         for router in self.routers:
             router.add_replica(name)
 
@@ -131,7 +133,7 @@ class World:
         if self.setup.deals_by_tenant:
             router = self.routers[sum(outcome.arrival.tenant.encode()) % len(self.routers)]
         job = outcome.job = Job(outcome.arrival.prompt, flow=self._flow(outcome.arrival.tenant))
-        job.max_hold_s = self.setup.longest_hold_s
+        job.max_hold_s, job.waits_its_turn = self.setup.longest_hold_s, self.jobs_wait_their_turn
         if answer := router.scheduler.submit(job, self.now):
             self._send(outcome, router, answer)
         else:

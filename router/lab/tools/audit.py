@@ -4,6 +4,7 @@ A test of isolation must be able to fail, so it first shows a hit where there sh
 """
 
 import asyncio
+import contextlib
 import json
 import random
 import re
@@ -18,11 +19,12 @@ import aiohttp
 
 from router.api.usage import read_usage
 from router.fleet.checks.probes import PROBES, STORE_PROBE_WORDS
-from router.fleet.checks.salt_versions import EXAMPLES, Version, gap_for_route
+from router.fleet.checks.salt_versions import EXAMPLES, gap_for_route
 from router.fleet.handover import NO_HANDOVER, PREFILL_PARAMS, handover_in, pull_params
 from router.lab.bench import client
 from router.lab.statistics import signed_rank_p, upper_bound_95
 from router.lab.workloads.words import text_of
+from router.prompt.inputs import Version
 
 Verdict = Literal["ISOLATED", "LEAK", "INCONCLUSIVE", "NOT OFFERED", "CLOSED"]
 
@@ -36,9 +38,15 @@ _SECOND_LOOK_TIMES, _SECOND_LOOK_SIGNIFICANCE = 2, 0.01
 _CONTROL_TRIALS = 14
 _REPEATS = (1, 4, 16)  # how often the first caller sends, to warm every replica behind a balancer
 _RELIABLE = 0.8
-_FEWEST_WORDS = 64
+_FEWEST_WORDS, _MOST_WORDS = 64, 10_000
 
-TRANSFER_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses")
+TRANSFER_ROUTES = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/messages",
+    "/v1/responses",
+    "/inference/v1/generate",
+)
 
 
 @dataclass(frozen=True)
@@ -162,8 +170,9 @@ class RouteAudit:
                 return replace(finding, verdict="NOT OFFERED", reason=f"status {refusal.status}")
             if refusal.status == 403:
                 return replace(finding, verdict="CLOSED", reason="status 403")
-        finding.words = self.words
         try:
+            await self._span_blocks()
+            finding.words = self.words
             await self._examine(finding)
             if finding.verdict == "ISOLATED" and (gap := await self._known_gap()):
                 finding.verdict, finding.reason = "INCONCLUSIVE", f"{gap}, which probes cannot test"
@@ -180,6 +189,20 @@ class RouteAudit:
                 if refusal.status != 400 or self.words * 2 // 3 < _FEWEST_WORDS:
                     raise
                 self.words = self.words * 2 // 3
+
+    async def _span_blocks(self) -> None:
+        """A Mamba model's blocks hold hundreds or thousands of tokens, and only whole ones hit. So
+        the probe grows until a repeat of it hits, and stays as it was if none does."""
+        asked, first = self.words, self.target.first
+        with contextlib.suppress(_Refused):
+            while self.words <= _MOST_WORDS:
+                secret = await self._plant(first, self.fleet_size)
+                if (hit := (await self._ask(first, secret)).hit) is None:
+                    break
+                if hit:
+                    return
+                self.words *= 2
+        self.words = asked
 
     async def _known_gap(self) -> str:
         """What this version is known to leave unsalted, unless a gateway refuses such requests."""
@@ -210,6 +233,8 @@ class RouteAudit:
             finding.reason = "callers in one cache space got no hit, so a leak could not show"
             if self.evict_tokens:
                 finding.reason += "; if the replica has no CPU tier, leave out --evict-tokens"
+            else:
+                finding.reason += "; if the model's blocks are large, as with Mamba, raise --words"
             return
         # A KV store may save too slowly for the trials to see, so one secret is guessed after them.
         early = await self._plant(first, repeats)

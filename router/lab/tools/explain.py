@@ -15,7 +15,7 @@ from router.lab.workloads.json_lines import read_any_text
 from router.prompt.body import BadBody, Body
 from router.prompt.encoder import Encoder, NoTemplate
 from router.prompt.fingerprint import as_bytes
-from router.prompt.inputs import Chat, Input, unlimited
+from router.prompt.inputs import NEWEST, Chat, Input, unlimited
 from router.prompt.media import MEDIA_MARK
 
 _CONTEXT_CHARS = 40
@@ -55,7 +55,7 @@ def read_request(path: Path, route: str | None) -> Request:
         read = ROUTES[route].read if route in ROUTES else None
         if read is None:
             raise ConfigError(f"--route: {route} is not a route with a prompt")
-        source = read(body, unlimited)[0]
+        source = read(body, unlimited, NEWEST)[0]
         as_bytes(source, unlimited)
     except BadBody as error:
         raise ConfigError(f"{path}: {error}") from None

@@ -5,6 +5,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import NamedTuple
 
 from router.config.base import ConfigError
@@ -37,13 +38,19 @@ class ClosedLoop:
     seconds: float = 1800
     think_s: float = 2.0  # the mean pause, where a task does not give its own
     seed: int = 1
+    # Above 0, it is one batch of rollouts: all agents start at once, each does one task, and so many
+    # of them begin with the same prompt.
+    group: int = 0
+
+    @property
+    def judged_from_s(self) -> float:
+        return 0 if self.group else WARM_UP * self.seconds
 
     def steps(self, agent: int) -> Iterator[Step]:
         """An agent starts a new task as soon as one ends, and tells nobody."""
         rng = random.Random(f"agent {agent} {self.seed}")
-        wait_s = rng.uniform(0, _RAMP * self.seconds)
-        while True:
-            turns = self.task(rng)
+        wait_s = 0 if self.group else rng.uniform(0, _RAMP * self.seconds)
+        for turns in [self._rollout(agent, rng)] if self.group else map(self.task, repeat(rng)):
             sub_agents: defaultdict[str, list[Step]] = defaultdict(list)
             is_first = True
             for number, request in enumerate(turns, 1):
@@ -57,6 +64,17 @@ class ClosedLoop:
                     is_first = False
                 # Log-normal, as most tools are quick and a few are not.
                 wait_s = self.think_s * rng.lognormvariate(0, 1) / math.exp(0.5)
+
+    def _rollout(self, agent: int, rng: random.Random) -> list[Planned]:
+        shared = self.task(random.Random(f"group {agent // self.group} {self.seed}"))[0].parts
+        turns = self.task(rng)
+        own = turns[0].parts
+        return [
+            replace(turn, parts=shared + turn.parts[len(own) :])
+            if turn.parts[: len(own)] == own
+            else turn
+            for turn in turns
+        ]
 
 
 def coding_task(size: Size, turns: tuple[int, int] = (20, 60)) -> Task:
