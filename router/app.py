@@ -46,6 +46,7 @@ from router.proxy.connections import IDLE_S, Connections
 from router.proxy.forwarding import Forwarder
 from router.proxy.handler import Proxy
 from router.proxy.reply import ReplyOptions
+from router.proxy.resume.resumer import Resumer
 from router.proxy.watchdog import Watchdog
 from router.proxy.wire.listener import Handler, Listener
 from router.readiness import Readiness
@@ -128,7 +129,10 @@ class Router:
         self._shell = Shell(decider, surface, reporter, tracing, recorder)
         self._tls = ServerTls(settings.tls) if settings.tls else None
         self.connections = Connections(settings.timeouts.connect_s, self._upstream_tls)
-        self.forwarder = Forwarder(self.retries, self.transfers, self.connections, key.encode())
+        resumer = Resumer(fleet, self.retries, metrics.cut_streams, settings.retries.resume_streams)
+        self.forwarder = Forwarder(
+            self.retries, self.transfers, resumer, self.connections, key.encode()
+        )
         options = ReplyOptions(settings.decision_headers, lambda: readiness.is_draining)
         self.proxy = Proxy(
             self._shell, self.forwarder, options, key.encode(), settings.timeouts.upload_s

@@ -169,6 +169,7 @@ class RetrySettings(Section):
     attempts: PositiveInt = 3
     budget_ratio: NonNegativeFloat = 0.2
     budget_reserve: NonNegativeInt = 100
+    resume_streams: bool = True
 
 
 class TimeoutSettings(Section):

@@ -22,6 +22,8 @@ class BodyBuffers:
         self.bytes = 0
         self._bytes_of: defaultdict[str, int] = defaultdict(int)  # by tenant
         self._held: dict[BodyBuffer, None] = {}  # oldest first
+        # Those that are kept only in case their stream is cut. They give way to any other.
+        self.spare: dict[BodyBuffer, None] = {}
 
     def reserve(self, buffer: "BodyBuffer", size: int) -> None:
         if self.bytes + size > self.limits.buffered_bytes:
@@ -32,12 +34,16 @@ class BodyBuffers:
 
     def free(self, buffer: "BodyBuffer") -> None:
         del self._held[buffer]
+        self.spare.pop(buffer, None)
         self.bytes -= buffer.size
         self._bytes_of[buffer.tenant] -= buffer.size
 
     def _make_room(self, tenant: str, size: int) -> None:
         """A body that has been sent is kept only for a retry, so those go first."""
         while self.bytes + size > self.limits.buffered_bytes:
+            if self.spare:
+                next(reversed(self.spare)).drop()  # the newest has the least work to lose
+                continue
             largest = max(self._bytes_of, key=self._bytes_of.__getitem__)
             is_own = self._bytes_of[tenant] + size >= self._bytes_of[largest]
             theirs = [buffer for buffer in self._held if buffer.tenant == largest]
@@ -78,6 +84,19 @@ class BodyBuffer:
             self._buffers.reserve(self, len(chunk))
             self.chunks.append(chunk)
             self.size = size
+
+    def make_spare(self) -> None:
+        if self.size:
+            self._buffers.spare[self] = None
+
+    def count_spare(self, size: int, forget: Callable[[], None]) -> None:
+        """Counts bytes that are of use only with this body. `forget` is called if it is dropped."""
+        self.on_drop, buffers = lambda error: forget(), self._buffers
+        if buffers.bytes + size > buffers.limits.buffered_bytes:
+            self.drop()
+        else:
+            buffers.reserve(self, size)
+            self.size += size
 
     def for_sending(self) -> list[bytes]:
         self.check_kept()

@@ -120,11 +120,21 @@ class Decision:
     def prefill_ended(self, lease: Lease, usage: Usage | None) -> None:
         lease.close(now=time.monotonic(), cached_tokens=usage.cached if usage else None)
 
-    def answer_began(self) -> None:
-        """No retry is possible now, so the body is no longer needed."""
+    def answer_began(self, may_resume: bool = False) -> None:
+        """No retry is possible now, so only a resume could need the body."""
         if self.on_wait_over:
             self.on_wait_over()
-        self.body.release()
+        if may_resume:
+            self.body.make_spare()
+        else:
+            self.body.drop()
+
+    def resumed(self, first_hit: int) -> None:
+        """The current attempt goes on with a cut answer. The bill is that of the first attempt's
+        prompt, whose hit was never reported, and of the whole answer."""
+        record = self.request.record
+        record.resumes, record.predicted, record.is_estimate = record.resumes + 1, first_hit, True
+        self.lease.stamp = 0
 
     def saw_first_token(self) -> None:
         record = self.request.record

@@ -21,8 +21,11 @@ from router.routing.replica import Replica
 from router.routing.scheduler import Scheduler
 from router.telemetry.metrics import Metrics
 
-# Why an attempt got no answer, or only part of one. `stale` is a reset of a reused connection.
-Cause = Literal["refused", "unreachable", "reset", "stale", "timeout", "frozen", "shutdown"]
+# Why an attempt got no answer, or only part of one. `stale` is a reset of a reused connection,
+# `failed` an error event in a stream, and `stopped` an abort by a replica that is stopping.
+Cause = Literal[
+    "refused", "unreachable", "reset", "stale", "timeout", "frozen", "failed", "stopped", "shutdown"
+]
 Decline = Literal["refused", "busy", "not_served", "too_long"]
 
 _SERVER_FAULTS = (500, 502, 503, 504)
@@ -122,6 +125,8 @@ class Retries:
 
     def ended(self, decision: Decision, cause: Cause | None, status: int) -> None:
         """For a reply that has been relayed. `status` is that of its error event, if it had one."""
+        if decision.request.record.resumes:
+            return  # its attempts have been judged one by one
         if cause in ("reset", "timeout") or (cause is None and status in _SERVER_FAULTS):
             self._fleet.failed(decision.server, "it cut streams short")
         elif cause is None and status < 400:

@@ -153,6 +153,10 @@ class Server:
     def ask_for_canary(self) -> None:
         self.canary_wanted.set()
 
+    def ask_for_health(self) -> None:
+        self.models_wanted.set()  # a health check comes before the list
+        self.readiness_wanted.set()
+
     def ask_if_paused(self) -> None:
         (self.readiness_wanted if self.readiness else self.metrics_wanted).set()
 

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
@@ -47,6 +47,10 @@ class Body:
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
+
+    def items(self) -> ItemsView[str, Any]:
+        """Those that are not null."""
+        return self._given.items()
 
     def among(self, names: frozenset[str]) -> frozenset[str]:
         """Those of the names that it has."""

@@ -10,6 +10,7 @@ from router.decision.retries import Cause
 from router.proxy.connections import Connections
 from router.proxy.headers import reply_headers
 from router.proxy.reply import Reply
+from router.proxy.resume.transcript import Transcript
 from router.proxy.wire.splice import Splice
 from router.proxy.wire.upstream import BROKEN, Connection, ReplyHead, Shortcut
 
@@ -21,9 +22,27 @@ _CROSSING_S = 0.25  # a close that crossed our request on the wire arrives withi
 
 
 class Attempt:
-    __slots__ = ("_connection", "_connections", "_pass_on", "_reads", "_reads_noticed", "_splice",
-                 "aborted", "active_at", "decision", "first", "head", "is_answering", "is_stream",
-                 "lease", "payload", "reply", "server")  # fmt: skip
+    __slots__ = (
+        "_connection",
+        "_pass_on",
+        "_reads",
+        "_reads_noticed",
+        "_splice",
+        "aborted",
+        "active_at",
+        "connections",
+        "decision",
+        "first",
+        "head",
+        "header_lines",
+        "is_answering",
+        "is_stream",
+        "lease",
+        "payload",
+        "reply",
+        "server",
+        "target",
+    )  # fmt: skip
 
     has_fallback = False  # giving it up leads to another attempt, whatever the fleet is like
 
@@ -31,10 +50,12 @@ class Attempt:
     payload: Connection
     first: bytes  # what `start` has read of the reply's body
     is_stream: bool
+    header_lines: list[bytes]
 
     def __init__(self, reply: Reply, decision: Decision, connections: Connections) -> None:
         self.reply, self.decision, self.server = reply, decision, decision.server
-        self.lease, self._connections = decision.lease, connections
+        self.lease, self.connections = decision.lease, connections
+        self.target = ""  # the path to ask for, if not the client's
         self._connection: Connection | None = None
         self._splice: Splice | None = None
         self._pass_on: Shortcut | None = None
@@ -59,7 +80,7 @@ class Attempt:
 
     async def start(self, header_lines: list[bytes]) -> Cause | None:
         """Gets the reply's head and first bytes, or says why not. Only comments reach the client."""
-        reused = self._connections.reuse(self.server)
+        reused, self.header_lines = self.connections.reuse(self.server), header_lines
         if reused is None or not await self._ask(reused, header_lines):
             # The replica may close an idle connection just as it is used, which is nobody's fault.
             # After longer than that takes, it may have begun the work.
@@ -68,7 +89,7 @@ class Attempt:
             if self.aborted:
                 return self.aborted
             try:
-                fresh = await self._connections.open(self.server)
+                fresh = await self.connections.open(self.server)
             except TimeoutError:
                 return "unreachable"
             except OSError:
@@ -92,21 +113,25 @@ class Attempt:
             self._reads += 1
         return self.aborted
 
-    def began_answer(self, metering: Metering, may_splice: bool) -> None:
+    def began_answer(
+        self, metering: Metering, transcript: Transcript | None, may_splice: bool
+    ) -> None:
         """Call at a stream's first token. Later events may then go straight to the client."""
         self.is_answering = True
         self.decision.saw_first_token()
         if may_splice:
-            salt = self.decision.parsed.salt
-            self._splice = Splice(self.reply.http, salt, metering.withheld, metering.note)
+            marks = [self.decision.parsed.salt, metering.withheld]
+            marks += transcript.marks if transcript else ()
+            keep = transcript.keep if transcript else None
+            self._splice = Splice(self.reply.http, tuple(filter(None, marks)), metering.note, keep)
             self._pass_on = self._splice.pass_on
 
-    async def read(self) -> bytes:
+    async def read(self, may_splice: bool = True) -> bytes:
         """The next bytes that are not spliced, or none at the end. `aborted` tells of a cut."""
         try:
             data = self.payload.read_nowait()
             if not data:
-                if self._pass_on and self._connection is not None:
+                if may_splice and self._pass_on and self._connection is not None:
                     self._connection.offer_reads_to(self._pass_on)
                 data = await self.payload.readany()
         except BROKEN:
@@ -134,7 +159,7 @@ class Attempt:
             self._connection = None
             connection.offer_reads_to(None)
             if self._reads and self.payload.at_eof():
-                self._connections.give_back(self.server, connection, time.monotonic())
+                self.connections.give_back(self.server, connection, time.monotonic())
             else:
                 connection.abort()
 
@@ -176,7 +201,7 @@ class Attempt:
     def _request(self, header_lines: list[bytes], body: list[bytes] | None = None) -> list[bytes]:
         decision, server = self.decision, self.server
         request, body = decision.request, body or decision.body_parts()
-        target = server.base_path + self.reply.http.rel_url.raw_path_qs
+        target = server.base_path + (self.target or self.reply.http.rel_url.raw_path_qs)
         head = (
             f"{request.route.method} {target} HTTP/1.1\r\nHost: {server.authority}\r\n"
             f"X-Request-Id: {request.record.request_id}\r\n"

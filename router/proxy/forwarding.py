@@ -13,6 +13,9 @@ from router.proxy.attempt import Attempt
 from router.proxy.connections import Connections
 from router.proxy.relay import relay
 from router.proxy.reply import Reply
+from router.proxy.resume.endings import has_stopped
+from router.proxy.resume.resumer import Resumer
+from router.proxy.resume.transcript import was_aborted
 from router.proxy.transfer_attempts import Prefill, Receive
 
 _FAILURES: dict[Cause, tuple[int, str, str]] = {
@@ -22,17 +25,23 @@ _FAILURES: dict[Cause, tuple[int, str, str]] = {
     "unreachable": (503, "no_replica", "No replica of the model accepts connections in time."),
     "timeout": (504, "upstream_timeout", "The replica did not begin its answer in time."),
     "frozen": (504, "upstream_timeout", "The replica stopped responding."),
+    "stopped": (502, "upstream_failed", "The replica was stopped before its answer was complete."),
     "shutdown": (503, "shutting_down", "The router is shutting down."),
 }
 
 
 class Forwarder:
     def __init__(
-        self, retries: Retries, transfers: Transfers, connections: Connections, router_key: bytes
+        self,
+        retries: Retries,
+        transfers: Transfers,
+        resumer: Resumer,
+        connections: Connections,
+        router_key: bytes,
     ) -> None:
-        self._transfers = transfers
+        self._transfers, self._resumer = transfers, resumer
         self._retries, self._connections, self._router_key = retries, connections, router_key
-        self.attempts: set[Attempt] = set()
+        self.attempts = resumer.attempts
 
     async def forward(
         self, reply: Reply, decision: Decision, header_lines: list[bytes]
@@ -51,6 +60,8 @@ class Forwarder:
             self.attempts.add(attempt)
             try:
                 cause = await attempt.start(header_lines)
+                if not cause and _is_aborted(attempt) and await has_stopped(attempt):
+                    cause = "stopped"
                 status, first = (0, b"") if cause else (attempt.status, attempt.first)
                 if is_accepted := 0 < status < 400:
                     retries.accepted(decision)
@@ -67,8 +78,7 @@ class Forwarder:
                     if cause:
                         raise ApiError(*_FAILURES[cause])
                     self.attempts.add(attempt)
-                decision.answer_began()
-                response = await relay(attempt, self._router_key)
+                response = await relay(attempt, self._resumer, self._router_key)
                 if is_accepted:
                     retries.ended(decision, attempt.aborted, reply.record.status)
                 return response
@@ -92,8 +102,7 @@ class Forwarder:
                 return None
             transfers.arrived(transfer)
             self._retries.accepted(decision)
-            decision.answer_began()
-            response = await relay(attempt, self._router_key)
+            response = await relay(attempt, self._resumer, self._router_key)
             self._retries.ended(decision, attempt.aborted, reply.record.status)
             return response
 
@@ -105,6 +114,12 @@ class Forwarder:
         finally:
             self.attempts.discard(attempt)
             attempt.close()
+
+
+def _is_aborted(attempt: Attempt) -> bool:
+    route = attempt.decision.request.route
+    is_answer = route.answer_limits and attempt.head.code == 200 and not attempt.is_stream
+    return bool(is_answer) and was_aborted(route.api, attempt.first)
 
 
 async def _start(attempt: Attempt, header_lines: list[bytes]) -> tuple[Cause | None, int, bytes]:

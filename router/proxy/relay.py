@@ -1,5 +1,7 @@
 """Passes a replica's reply to the client, chunk by chunk, as fast as the client takes it."""
 
+import contextlib
+
 from aiohttp import web
 
 from router.api import events
@@ -9,6 +11,10 @@ from router.api.usage import USAGE_HEADER
 from router.decision.metering import Metering
 from router.proxy.attempt import Attempt
 from router.proxy.headers import reply_headers
+from router.proxy.resume.endings import cause_of_cut
+from router.proxy.resume.progress import PROGRESS, CannotResume
+from router.proxy.resume.resumer import Resumer
+from router.proxy.resume.transcript import Transcript
 from router.proxy.wire.upstream import EVENT_END
 
 _USAGE_HEADER = USAGE_HEADER.encode()
@@ -16,21 +22,25 @@ _CUTS = {
     "reset": "The replica closed the connection before its answer was complete.",
     "timeout": "The replica sent nothing for too long, so its answer is incomplete.",
     "frozen": "The replica stopped responding before its answer was complete.",
+    "stopped": "The replica was stopped before its answer was complete.",
     "shutdown": "The router is shutting down, so this answer is incomplete.",
 }
 
 
-async def relay(attempt: Attempt, router_key: bytes) -> web.StreamResponse:
+async def relay(attempt: Attempt, resumer: Resumer, router_key: bytes) -> web.StreamResponse:
     decision, reply, status, body = (
         attempt.decision,
         attempt.reply,
         attempt.head.code,
         attempt.first,
     )
+    is_guarded = attempt.is_stream and decision.request.route.path in PROGRESS
+    decision.answer_began(may_resume=is_guarded and resumer.is_on)
     if status >= 300:
         await check_for_secrets(status, body, decision.parsed.salt, router_key)
     elif attempt.is_stream or not (attempt.payload.at_eof() or reply.stream is not None):
-        return await _stream(attempt)
+        transcript = Transcript(decision.request.route.api, decision.body) if is_guarded else None
+        return await _stream(attempt, transcript, resumer)
     if reply.stream is not None:
         raise quoted_error(status, body)
     reply.record.status = status
@@ -39,7 +49,9 @@ async def relay(attempt: Attempt, router_key: bytes) -> web.StreamResponse:
     return reply.whole(status, reply_headers(attempt.head), body)
 
 
-async def _stream(attempt: Attempt) -> web.StreamResponse:
+async def _stream(
+    attempt: Attempt, transcript: Transcript | None, resumer: Resumer
+) -> web.StreamResponse:
     decision, reply = attempt.decision, attempt.reply
     api, salt, head = decision.request.route.api, decision.parsed.salt, attempt.head
     headers = reply_headers(head)
@@ -57,15 +69,17 @@ async def _stream(attempt: Attempt) -> web.StreamResponse:
             if salt and salt in chunk:
                 cut = withhold_echo(502, chunk, salt, b"")
                 break
-            if passed := metering.feed(chunk):
+            if passed := metering.feed(transcript.feed(chunk) if transcript else chunk):
                 await response.write(passed)
             if awaits_token and events.has_token(api, chunk):
                 awaits_token = False
-                attempt.began_answer(metering, may_splice=both_chunked)
-            chunk = await attempt.read()
+                attempt.began_answer(metering, transcript, may_splice=both_chunked)
+            chunk = await attempt.read(may_splice=not (transcript and transcript.is_holding))
         if _ends_early(attempt, metering):
             attempt.abort("reset")
-        if attempt.aborted:
+        if transcript and not cut and (attempt.aborted or transcript.is_holding):
+            cut = await _end_or_resume(attempt, transcript, metering, resumer)
+        elif attempt.aborted:
             cut = ApiError(502, "stream_cut", _CUTS[attempt.aborted])
         if rest := metering.flush():
             await response.write(rest)
@@ -78,6 +92,31 @@ async def _stream(attempt: Attempt) -> web.StreamResponse:
     if attempt.is_stream and ending and not ending.endswith((b"\n\n", EVENT_END)):
         await response.write(b"\n\n")
     return await reply.refuse(cut, api)
+
+
+async def _end_or_resume(
+    attempt: Attempt, transcript: Transcript, metering: Metering, resumer: Resumer
+) -> ApiError | None:
+    """Gives the error that the stream has to end with, if any."""
+    response, salt = attempt.reply.stream, attempt.decision.parsed.salt
+    assert response is not None
+    cause, held = await cause_of_cut(attempt, transcript), transcript.release()
+    if cause and events.has_last_event(metering.ending):
+        return None
+    if cause and cause != "shutdown" and resumer.is_on:
+        with contextlib.suppress(CannotResume):
+            async with contextlib.aclosing(resumer.rest_of(attempt, transcript, cause)) as rest:
+                async for data in rest:
+                    if salt and salt in data:
+                        return withhold_echo(502, data, salt, b"")
+                    transcript.keep(data)
+                    await response.write(metering.feed(data))
+            attempt.aborted = None
+            return None
+    if cause and cause != "failed":
+        return ApiError(502, "stream_cut", _CUTS[cause])
+    await response.write(metering.feed(held))  # the replica's own error, or an abort
+    return None
 
 
 def _ends_early(attempt: Attempt, metering: Metering) -> bool:

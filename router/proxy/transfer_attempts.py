@@ -11,6 +11,7 @@ from router.proxy.attempt import Attempt
 from router.proxy.connections import Connections
 from router.proxy.headers import reply_headers
 from router.proxy.reply import Reply
+from router.proxy.resume.transcript import Transcript
 from router.proxy.wire.upstream import BROKEN, Connection
 
 # A decoder that keeps its blocks for the next turn names them in its reply. Generated text cannot
@@ -64,18 +65,18 @@ class Receive(Attempt):
             self.first = _PARAMS.sub(_NO_PARAMS, self.first)
         return cause
 
-    def began_answer(self, metering: Metering, may_splice: bool) -> None:
-        super().began_answer(metering, may_splice)
+    def began_answer(
+        self, metering: Metering, transcript: Transcript | None, may_splice: bool
+    ) -> None:
+        super().began_answer(metering, transcript, may_splice)
         if pass_on := self._pass_on:
             self._pass_on = lambda data: not _PARAMS.search(data) and pass_on(data)
 
-    async def read(self) -> bytes:
+    async def read(self, may_splice: bool = True) -> bytes:
         """Gives whole events, so that no parameters are cut in two."""
-        data = await super().read()
-        pass_on, self._pass_on = self._pass_on, None  # nothing may overtake half an event
-        while data and not data.endswith(_EVENT_ENDS) and (more := await super().read()):
+        data = await super().read(may_splice)
+        while data and not data.endswith(_EVENT_ENDS) and (more := await super().read(False)):
             data += more
-        self._pass_on = pass_on
         return _PARAMS.sub(_NO_PARAMS, data)
 
     async def _ask(self, connection: Connection, header_lines: list[bytes]) -> bool:

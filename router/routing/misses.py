@@ -29,7 +29,7 @@ _FALSE_RUN_COUNTS_FOR_S = 300.0
 _SHALLOW, _SHALLOW_IF_HYBRID = 0.75, 0.25  # of a cache. A deeper prompt may have been evicted.
 _BUSY = 0.5  # of the GPU's cache, in flight
 _REPLIES_PER_RUN = 256  # that may bear on neither side, before the evidence is dropped
-_SHRUNK, _MOST_SHRUNK, _GROWN = 0.9, 0.5, 1.002
+_SHRUNK, _MOST_SHRUNK, _GROWN = 0.8, 0.5, 1.0005
 
 
 class Outcome(NamedTuple):
@@ -88,7 +88,7 @@ class Misses:
                 self._false_run, self._false_run_at = len(self._run), now
             self._run.clear()
         if self._depths:
-            depth = self._depth(outcome.last_used)
+            depth = _SHRUNK * self._depth(outcome.last_used)
             self._depths = [missed for missed in self._depths if missed > depth]
         self._grow()
 
@@ -96,13 +96,16 @@ class Misses:
         self._replica.correct_capacity(math.ceil(_GROWN * self._replica.capacity_tokens))
 
     def _note_depth(self, outcome: Outcome) -> None:
-        """It takes two runs, since the first may only show that the cache was emptied."""
+        """Where the reported size should hold it takes two runs, as the first may show an emptying."""
         if outcome.last_used < self._explained_before or outcome.stamp <= self._shrunk_at:
             return
         if not self._depths:
             self._replies = 0
         self._depths.append(self._depth(outcome.last_used))
-        if len(self._depths) >= 2 * _RUN + 2 * self._false_run:
+        if (
+            len(self._depths)
+            >= _RUN * (1 if self._replica.checkpoints else 2) + 2 * self._false_run
+        ):
             size = self._replica.capacity_tokens
             depth = min(size, median(self._depths))
             self._replica.correct_capacity(int(max(_SHRUNK * depth, _MOST_SHRUNK * size)))

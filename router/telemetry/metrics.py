@@ -47,6 +47,7 @@ class Metrics:
         )
         self.errors = Counter("errors", "Errors that the router itself gave.", "code")
         self.retries = Counter("retries", "Attempts that failed and were tried elsewhere.", "cause")
+        self.cut_streams = Counter("cut_streams", "Streams that a replica cut.", "outcome")
         self.transfers = Counter(
             "kv_transfers", "Splits and pulls, done or given up.", "kind", "outcome"
         )

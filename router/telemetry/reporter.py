@@ -103,6 +103,8 @@ def fields_of(record: Record) -> dict[str, Any]:
         "popular": record.popular or None,
         "passed_over": record.passed_over or None,
         "attempts": record.attempts if record.attempts > 1 else None,
+        "resumes": record.resumes or None,
+        "not_resumed": record.not_resumed,
         "transfer": record.transfer,
         "source": record.source,
         "prefill_ms": _ms(record.prefill_s),

@@ -16,14 +16,17 @@ _COMMENT = ord(":")
 
 
 class Splice:
-    __slots__ = ("_client", "_note", "_salt", "_withheld", "events")
+    __slots__ = ("_client", "_keep", "_marks", "_note", "events")
 
     def __init__(
-        self, request: web.BaseRequest, salt: bytes, withheld: bytes, note: Callable[[bytes], None]
+        self,
+        request: web.BaseRequest,
+        marks: tuple[bytes, ...],
+        note: Callable[[bytes], None],
+        keep: Callable[[bytes], None] | None = None,
     ) -> None:
-        """Reads that hold `salt` or `withheld` are refused. The others are given to `note`."""
-        self._client, self._salt, self._note = request.protocol, salt, note
-        self._withheld = withheld
+        """Reads that hold one of the marks are refused. The others are given to `note` and `keep`."""
+        self._client, self._marks, self._note, self._keep = request.protocol, marks, note, keep
         self.events = 0
 
     def pass_on(self, data: bytes) -> bool:
@@ -31,14 +34,16 @@ class Splice:
         transport = self._client.transport
         if transport is None or transport.is_closing() or self._client.writing_paused:
             return False
-        events = count_events(data)
-        if not events or (self._salt and self._salt in data):
+        if not (events := count_events(data)):
             return False
-        if self._withheld and data.find(self._withheld) >= 0:
-            return False
+        for mark in self._marks:
+            if data.find(mark) >= 0:
+                return False
         transport.write(data)
         self.events += events
         self._note(data)
+        if self._keep:
+            self._keep(data)
         return True
 
 
