@@ -1,10 +1,11 @@
 """`warmroute usage`."""
 
+import calendar
 import contextlib
-import csv
-import json
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
+from datetime import date
 from pathlib import Path
 from typing import Annotated
 
@@ -12,66 +13,82 @@ import typer
 from typer import Option
 
 from router.cli.options import one_of
+from router.cli.usage_formats import print_csv, print_json, print_tables, printable
 from router.config.base import ConfigError, as_list
-from router.telemetry.usage_totals import COUNTS, GROUPS, Totals
+from router.telemetry.usage_prices import read_prices
+from router.telemetry.usage_totals import GROUPS, Totals
 
 _PROBLEMS_SHOWN = 10
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # spreadsheets read the wide forms too
+_FORMATS = {"table": print_tables, "json": print_json, "csv": print_csv}
+_DAY_OR_MONTH = re.compile(r"(\d{4})-(\d\d)(?:-(\d\d))?")
 
 
 def usage(
     files: Annotated[list[Path], typer.Argument(help="Usage logs, plain or gzipped; - is stdin.")],
     by: Annotated[str, Option(help=f"Any of {', '.join(GROUPS)}.")] = "tenant,model,day",
+    since: Annotated[
+        str | None, Option(help="The first day to count, as 2027-01-01, or month, as 2027-01.")
+    ] = None,
+    until: Annotated[
+        str | None, Option(help="The last day or month to count. It is included.")
+    ] = None,
+    prices: Annotated[
+        Path | None,
+        Option(help="YAML with each model's input, cached_input and output price for 1M tokens."),
+    ] = None,
     form: Annotated[str, Option("--format", help="table, json or csv.")] = "table",
     as_json: Annotated[bool, Option("--json", help="Short for --format json.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Short for --format csv.")] = False,
 ) -> None:
-    """Total usage logs by tenant, model and day (UTC)."""
+    """Total usage logs by tenant, model and day (UTC), and price them."""
     if as_json and as_csv:
         raise ConfigError("Give only one of --json and --csv.")
-    form = "json" if as_json else "csv" if as_csv else form
-    one_of("--format", form, ("table", "json", "csv"))
-    totals = Totals([one_of("--by", name, GROUPS) for name in dict.fromkeys(as_list(by))])
+    form = one_of("--format", "json" if as_json else "csv" if as_csv else form, list(_FORMATS))
+    groups = [one_of("--by", name, GROUPS) for name in dict.fromkeys(as_list(by))]
+    first = date.min if since is None else _days_of("--since", since)[0]
+    last = date.max if until is None else _days_of("--until", until)[1]
+    if first > last:
+        raise ConfigError(f"--since {since} is after --until {until}.")
+    totals = Totals(groups, first, last, read_prices(prices) if prices else {})
     with contextlib.closing(totals):
         for file in dict.fromkeys(files):
             totals.add_file(file)
-    rows = totals.rows()
-    if form == "json":
-        print(json.dumps(rows, indent=2))
-    elif form == "csv":
-        writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
-        sys.stdout.write(",".join([*totals.by, *COUNTS]) + "\r\n")
-        writer.writerows([_as_text(cell) for cell in row.values()] for row in rows)
-    else:
-        _print_table(totals.by, rows)
-    if totals.repeats:
-        print(f"{totals.repeats:,} line(s) were given again, and count once.", file=sys.stderr)
-    if problems := totals.problems:
-        summary = f"The totals are INCOMPLETE: {len(problems):,} line(s) could not be read."
-        print(*problems[:_PROBLEMS_SHOWN], summary, sep="\n", file=sys.stderr)
+    _FORMATS[form](totals)
+    gaps = list(_gaps(totals))
+    for message in (*_notes(totals), *gaps):
+        print(message, file=sys.stderr)
+    if gaps:
         raise typer.Exit(2)
 
 
-def _as_text(cell: str | int) -> str | int:
-    """Callers choose some of these names, and a spreadsheet must not run one as a formula."""
-    if isinstance(cell, int):
-        return cell
-    cell = _printable(cell)
-    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
+def _days_of(option: str, text: str) -> tuple[date, date]:
+    """The first and last day of a month, or one day twice."""
+    with contextlib.suppress(ValueError):
+        if match := _DAY_OR_MONTH.fullmatch(text):
+            first = date(*map(int, match.groups("1")))
+            days = calendar.monthrange(first.year, first.month)[1]
+            return first, first if match[3] else first.replace(day=days)
+    raise ConfigError(f"{option}: `{text}` is no date; write it as 2027-01-31, or 2027-01")
 
 
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def _notes(totals: Totals) -> Iterator[str]:
+    counts = totals.total().counts
+    if not counts["requests"]:
+        yield "No request was counted."
+    if totals.repeats:
+        yield f"{totals.repeats:,} line(s) were given again, and count once."
+    if totals.prices and counts["audio_seconds"]:
+        yield f"Only tokens are priced: cost leaves out {counts['audio_seconds']:,} s of audio."
+    if totals.prices and totals.without_causes:
+        requests = f"{totals.without_causes:,} request(s)"
+        yield f"Avoidable cost leaves out {requests} whose lines give no cause for their misses."
 
 
-def _print_table(by: Sequence[str], rows: list[dict[str, str | int]]) -> None:
-    from router.lab.display import print_table
-
-    sums = {name: sum(int(row[name]) for row in rows) for name in COUNTS}
-    counts = [name for name in COUNTS if sums[name] or name != "audio_seconds"]
-    lines = [
-        [*(_printable(str(row[name])) or "-" for name in by), *(f"{row[n]:,}" for n in counts)]
-        for row in rows
-    ]
-    total = ["Total", *[""] * len(by)][: len(by)] + [f"{sums[name]:,}" for name in counts]
-    print_table([name.replace("_", " ") for name in (*by, *counts)], [*lines, total])
+def _gaps(totals: Totals) -> Iterator[str]:
+    """What makes the totals unfit to bill from."""
+    if totals.prices and (models := totals.unpriced_models()):
+        yield from (f"The model `{printable(m)}` has no price." for m in models[:_PROBLEMS_SHOWN])
+        yield f"The costs are INCOMPLETE: add {len(models):,} model(s) to --prices."
+    if problems := totals.problems:
+        yield from problems[:_PROBLEMS_SHOWN]
+        yield f"The totals are INCOMPLETE: {len(problems):,} line(s) could not be read."

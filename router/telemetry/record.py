@@ -55,3 +55,4 @@ class Record(msgspec.Struct, gc=False):
     unlisted_model: str = ""
     alias: str = ""  # as the config names it
     limit_headers: tuple[tuple[bytes, bytes], ...] = ()  # what is left of the tenant's limits
+    missed: tuple[tuple[str, int], ...] = ()  # why prompt tokens were not cached: cause and tokens

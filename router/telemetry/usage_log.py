@@ -13,6 +13,7 @@ import time
 from collections import deque
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -32,6 +33,9 @@ _COMPLAIN_EVERY_S = 30.0
 _FILE_BATCH_BYTES = 256 << 10
 _LABELS = ("usage",)
 
+_Cause = Annotated[str, msgspec.Meta(pattern=r"^\w+\Z")]  # it heads a column of CSV
+_Tokens = Annotated[int, msgspec.Meta(ge=0)]
+
 
 class UsageLine(msgspec.Struct, omit_defaults=True, gc=False):
     """Fields may be added. A change to the meaning of one needs a new VERSION."""
@@ -50,6 +54,7 @@ class UsageLine(msgspec.Struct, omit_defaults=True, gc=False):
     estimated: bool
     alias: str = ""
     audio_seconds: int = 0
+    missed: dict[_Cause, _Tokens] = {}
 
 
 _encode = msgspec.json.Encoder().encode
@@ -106,6 +111,9 @@ class UsageLog:
             record.alias,
             record.audio_s,
         )
+        for cause, tokens in record.missed:
+            if tokens > 0:
+                line.missed[cause] = line.missed.get(cause, 0) + tokens
         try:
             self._waiting.append(_encode(line))
         except UnicodeEncodeError:  # a caller can send half of a surrogate pair

@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import lzma
+from fractions import Fraction
 
 import pytest
 
@@ -112,3 +113,113 @@ def test_a_missing_file_or_an_unknown_grouping_is_an_error(total, tmp_path):
         total(line(), tmp_path / "gone")
     with pytest.raises(ConfigError, match="`week` is not known"):
         total(line(), "--by", "week")
+
+
+def test_months_and_a_range_that_includes_both_of_its_days_in_utc(total):
+    times = ["2027-12-31T23:59:59Z", "2028-01-01T00:00:00Z", "2028-02-01T00:30:00+01:00",
+             "2028-02-29T23:59:59.999999Z", "2028-03-01T00:00:00Z"]  # fmt: skip
+    text = "".join(line(time=time) for time in times)
+    for since, until in (("2028-01-01", "2028-02-29"), ("2028-01", "2028-02")):
+        result = total(text, "--by", "month", "--since", since, "--until", until, "--json")
+        rows = [(row["month"], row["requests"]) for row in json.loads(result.stdout)]
+        assert rows == [("2028-01", 2), ("2028-02", 1)]
+    assert requests_in(total(text, "--until", "2028-01-01", "--json")) == 2
+    assert "No request" in total(text, "--since", "2029-01").stderr
+
+
+@pytest.mark.parametrize("day", ["01/02/2027", "2027-02-30", "2027-13", "2027-01-01T12:00", ""])
+def test_a_date_that_is_wrong_or_ambiguous_is_an_error(total, day):
+    with pytest.raises(ConfigError, match=r"--until: .* is no date"):
+        total(line(), "--until", day)
+
+
+def test_a_range_that_runs_backwards_is_an_error(total):
+    with pytest.raises(ConfigError, match="is after --until"):
+        total(line(), "--since", "2027-02", "--until", "2027-01-31")
+
+
+PRICES = "m: {input: 0.3, cached_input: 0.1, output: 0.7}\n"
+MISSED = {"new": 30, "system_changed": 5, "evicted": 1}
+MONEY = ("cost", "cache_saved", "avoidable_cost")
+
+
+@pytest.fixture
+def bill(total, tmp_path):
+    def run(text, *options, prices=PRICES):
+        (file := tmp_path / "prices.yaml").write_text(prices)
+        return total(text, "--prices", file, "--by", "tenant", *options)
+
+    return run
+
+
+def test_misses_are_totalled_by_cause_in_every_format(total):
+    text = line(missed=MISSED) + line(missed={"evicted": 34, "later_cause": 2}) + line()
+    expected = {"evicted": 35, "new": 30, "system_changed": 5, "later_cause": 2}
+    assert json.loads(total(text, "--json").stdout)[0]["missed"] == expected
+    (row,) = csv.DictReader(io.StringIO(total(text, "--csv").stdout))
+    assert {cause: int(row[f"missed_{cause}"]) for cause in expected} == expected
+    assert "Total evicted 35 Total new 30" in " ".join(total(text).stdout.split())
+
+
+@pytest.mark.parametrize("missed", [{"evicted": -1}, {"a,=1": 1}, ["new"]])
+def test_a_line_with_impossible_misses_is_named(total, missed):
+    result = total(line(missed=missed))
+    assert result.exit_code == 2 and "line 1: " in result.stderr
+
+
+def test_every_format_has_the_exact_cost_saving_and_avoidable_cost(bill):
+    """36 x 0.3 + 64 x 0.1 + 7 x 0.7; 64 x 0.2; and 6 x 0.2, each over a million."""
+    text, expected = line(missed=MISSED), ["0.0000221", "0.0000128", "0.0000012"]
+    result = bill(text, "--json")
+    assert [json.loads(result.stdout)[0][name] for name in MONEY] == expected
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert bill(text, "--csv").stdout.split()[-1].split(",")[-3:] == expected
+    assert bill(text).stdout.split()[-4:] == ["Total", *expected]
+
+
+def test_each_model_has_its_own_price_and_no_digit_is_lost(bill):
+    price, tokens = "1." + "123456789" * 4, 10**15 + 1
+    prices = PRICES + f"3.10: {{input: {price}, cached_input: 0, output: 0}}"
+    text = line() + line(model="3.10", prompt_tokens=tokens, cached_tokens=0)
+    (row,) = json.loads(bill(text, "--json", prices=prices).stdout)
+    assert Fraction(row["cost"]) == (Fraction(price) * tokens + Fraction("22.1")) / 10**6
+
+
+def test_a_tiny_amount_has_no_exponent(bill):
+    assert bill(line(missed={"moved": 1}), "--csv").stdout.split()[-1].endswith(",0.0000002")
+
+
+def test_a_model_with_no_price_is_named_and_leaves_no_partial_cost(bill):
+    refused = line(model="typo", prompt_tokens=0, cached_tokens=0, output_tokens=0)
+    text = line() + refused + line(tenant="bolt") + line(tenant="bolt", model="other")
+    result = bill(text, "--json")
+    assert [row["cost"] for row in json.loads(result.stdout)] == ["0.0000221", None]
+    assert result.exit_code == 2 and "`other` has no price" in result.stderr
+    assert "typo" not in result.stderr
+    assert bill(text).stdout.split()[-7:] == ["Total", *["no", "price"] * 3]
+
+
+def test_what_the_costs_leave_out_is_said(bill):
+    result = bill(line(audio_seconds=90) + line(missed=MISSED) + line(cached_tokens=100))
+    assert "90 s of audio" in result.stderr and "leaves out 1 request(s)" in result.stderr
+    result = bill(line(id="odd", cached_tokens=101))
+    assert result.exit_code == 2 and "'odd': more tokens are cached" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("prices", "message"),
+    [
+        ("", "it has no prices"),
+        ("m: 0.3", "m: write {input"),
+        (PRICES + PRICES, "appears twice"),
+        (PRICES.replace("0.7", "1,5"), "m: a price has a comma"),
+        (PRICES.replace("0.7", "'1,500'"), "m: output: write a number"),
+        *((PRICES.replace("0.7", bad), "m: output: write a number")
+          for bad in ("-1", "$1", ".nan", "1e999999", "!!float 0.7", "null")),
+        (PRICES.replace("0.1", "0.4"), "are they swapped"),
+        (PRICES.replace("cached_input", "cached"), "cached_input: it is required"),
+    ],
+)  # fmt: skip
+def test_a_mistake_in_the_prices_is_named(bill, prices, message):
+    with pytest.raises(ConfigError, match=message):
+        bill(line(), prices=prices)

@@ -78,6 +78,14 @@ async def test_every_request_has_one_line_and_the_engines_counts(stack, file):
     assert counted == used["generation_tokens_total"] + hung_up["output_tokens"]
 
 
+def test_a_line_has_the_causes_of_its_misses_only_if_there_are_any(file):
+    log = UsageLog(file)
+    log.write(Record("0", 0, missed=(("evicted", 64), ("new", 9), ("moved", 0), ("evicted", 1))))
+    write(log, [1])
+    log.close()
+    assert [line.get("missed") for line in lines(file)] == [{"evicted": 65, "new": 9}, None]
+
+
 async def test_sighup_reloads_and_sigterm_loses_no_line(stack, tmp_path):
     replica = await stack.replica(root="/nowhere")
     (config := tmp_path / "c.yaml").write_text("shutdown: {deadline_s: 0}")
