@@ -86,6 +86,10 @@ tenants:
   existingSecret: ""
   # Or the list itself, from which the chart makes that Secret.
   list: []
+usageLog:
+  # With tenants, each router writes a line for each request to standard output; see docs/usage.md.
+  # For a file instead, set config.usage_log to a path in one of extraVolumeMounts.
+  enabled: true
 adminToken:
   # Opens the status page. Generated and kept across upgrades, unless you name a Secret.
   existingSecret: ""

@@ -176,6 +176,20 @@ def test_config_takes_settings_in_every_form_that_the_router_does(tmp_path):
     assert settings.limits.body_bytes == 128 << 20 and str(settings.usage_log) == "-"
 
 
+@pytest.mark.parametrize(
+    ("settings", "usage_log"),
+    [
+        ((), "None"),
+        (("tenants.existingSecret=t",), "-"),
+        (("tenants.existingSecret=t", "usageLog=null"), "-"),  # as under --reuse-values
+        (("tenants.existingSecret=t", "usageLog.enabled=false"), "None"),
+        (("tenants.existingSecret=t", "config.usage_log=/logs/usage"), "/logs/usage"),
+    ],
+)
+def test_tenants_get_a_usage_log(settings, usage_log, tmp_path):
+    assert str(settings_of(render(*settings), tmp_path).usage_log) == usage_log
+
+
 def test_sign_in_alone_gets_a_salt_secret_and_can_rotate_it(tmp_path):
     oidc = {"issuer": "https://login.example.com", "audience": "llm"}
     values = {"config": {"oidc": oidc, "tenant_defaults": {}}, "saltSecret": {"previousKey": "old"}}

@@ -61,6 +61,13 @@ labels:
 {{- if or (include "warmroute.tenantsSecret" .) (kindIs "map" .Values.config.tenant_defaults) }}true{{ end -}}
 {{- end }}
 
+{{/* Not empty if the chart sends the usage log to standard output. */}}
+{{- define "warmroute.logsUsage" -}}
+{{- $hasTenants := or (include "warmroute.hasTenants" .) .Values.config.tenants_file -}}
+{{- $isEnabled := dig "enabled" true (.Values.usageLog | default dict) -}}
+{{- if and $hasTenants $isEnabled (not .Values.config.usage_log) }}true{{ end -}}
+{{- end }}
+
 {{- define "warmroute.tenantsSecret" -}}
 {{- if .Values.tenants.list }}{{ include "warmroute.name" . }}-tenants
 {{- else }}{{ .Values.tenants.existingSecret }}{{ end -}}
@@ -171,6 +178,9 @@ client_ca_file: /etc/warmroute/picker/ca.crt
 {{- end -}}
 {{- if include "warmroute.tenantsSecret" . -}}
 {{- $_ := set $config "tenants_file" "/etc/warmroute/tenants/tenants.yaml" -}}
+{{- end -}}
+{{- if include "warmroute.logsUsage" . -}}
+{{- $_ := set $config "usage_log" "-" -}}
 {{- end -}}
 {{- if .Values.picker.enabled -}}
 {{- $_ := set $config "picker" (include "warmroute.picker" . | fromYaml) -}}
