@@ -11,6 +11,7 @@ import yaml
 
 from router.config.settings import Settings
 from router.lab import processes
+from router.telemetry.usage_prices import read_prices
 from tests.rig import ROOT
 from tests.rig.nginx import start_nginx
 from tests.rig.stack import CHAT, MODEL, SECRET, TENANTS, TOKEN, chat, key, open_stream, until
@@ -22,9 +23,13 @@ def examples(language, page="operations"):
 
 
 @pytest.mark.parametrize("page", ["operations", "usage", "tenants", "api", "configuration"])
-def test_every_example_is_a_valid_config(page):
+def test_every_example_is_a_valid_config(page, tmp_path):
     assert examples("yaml", page)
     for text in examples("yaml", page):
+        if text.startswith("# prices.yaml"):
+            (tmp_path / "prices.yaml").write_text(text)
+            assert read_prices(tmp_path / "prices.yaml")
+            continue
         given = yaml.safe_load(text.replace("9f86d0...", "a" * 64))
         Settings.model_validate({"salt_secret": SECRET, "tenants": [], **given})
 
