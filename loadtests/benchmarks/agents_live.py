@@ -50,7 +50,7 @@ _NAMES = {
 }
 _HOLDS_S = {"warmroute": LONGEST_S / TIME_SCALE, "unheld": 0}
 # As its guide recommends, with the true size of the caches, exact counts and calibrated costs.
-_PROGRAM_SCHEDULING = {
+PROGRAM_SCHEDULING = {
     "global_queue": True,
     "token_capacity_per_dp_rank": ENGINE.cache_tokens,
     "exact_text_endpoints": ["/v1/chat/completions"],
@@ -84,7 +84,7 @@ def small_fleet() -> Iterator[list[str]]:
         yield running.split(",")
         return
     with vllm.replicas(
-        *[["--num-gpu-blocks-override", ENGINE.cache_tokens // 16]] * REPLICAS
+        *[["--num-gpu-blocks-override", ENGINE.cache_tokens // 16, "--enable-scale-out"]] * REPLICAS
     ) as urls:
         yield urls
 
@@ -97,7 +97,7 @@ def started(kind: str, count: int, replicas: list[str]) -> Iterator[list[str]]:
                 vllm.MODEL, local_files_only=True, allow_patterns="*.json"
             )
             flags = "--enable-program-scheduling", "--program-scheduling-config-json"
-            options = (_NAMES["vllm-router"], replicas, *flags, json.dumps(_PROGRAM_SCHEDULING))
+            options = (_NAMES["vllm-router"], replicas, *flags, json.dumps(PROGRAM_SCHEDULING))
             yield [stack.enter_context(peer(*options)).url for _ in range(count)]
         elif kind in ("smg", "vllm-router"):
             yield stack.enter_context(peers(_NAMES[kind], count, replicas))

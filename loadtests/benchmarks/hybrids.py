@@ -6,6 +6,7 @@ the same is done to the simulated engine.
 
 import asyncio
 import contextlib
+import os
 import random
 import secrets
 import time
@@ -16,7 +17,7 @@ from typing import Annotated, Any, NamedTuple
 import aiohttp
 import typer
 
-from loadtests.benchmarks.common import metric
+from loadtests.benchmarks.common import RUNNING_FLEET, metric
 from router.fleet.metrics_page import parse_metrics
 from router.lab import processes
 from router.lab.display import number, percent, print_table
@@ -25,7 +26,7 @@ from router.lab.engine.scheduler import EngineSpec, Request
 from router.lab.workloads.words import text_of
 from tests.rig import vllm
 
-TINY = ["--layout gemma --seconds 5"]
+TINY = ["--layout full --seconds 4 --only document"]
 
 AGENT_TOKENS, TURN_TOKENS, TURNS = 8000, 300, 10
 THINK_S, TIMEOUT_S = 0.3, 60
@@ -182,6 +183,9 @@ def main(
     rows = []
     for name in layout or vllm.LAYOUTS:
         env, flags = vllm.LAYOUTS[name]
+        if running := os.environ.get(RUNNING_FLEET):
+            rows += asyncio.run(measure(running.split(",")[0], name, seconds, only))
+            continue
         with vllm.replicas(
             [*flags, *(vllm_flag or ())], LAB_STEP_MS="3", LAB_TOKEN_MS="0.05", **env
         ) as (url,):

@@ -26,10 +26,24 @@ _LEAST_TOKENS = 128  # a smaller hit says nothing either way
 _LEAST_LOSS = 512  # tokens, or half of the hit. Less than that may be rounding.
 _RUN = 3
 _FALSE_RUN_COUNTS_FOR_S = 300.0
-_SHALLOW, _SHALLOW_IF_HYBRID = 0.75, 0.25  # of a cache. A deeper prompt may have been evicted.
 _BUSY = 0.5  # of the GPU's cache, in flight
 _REPLIES_PER_RUN = 256  # that may bear on neither side, before the evidence is dropped
-_SHRUNK, _MOST_SHRUNK, _GROWN = 0.8, 0.5, 1.0005
+_MOST_SHRUNK = 0.5  # in one step
+
+
+class _Trust(NamedTuple):
+    """How far a cache's reported size, and the depths measured in it, can be relied on."""
+
+    shallow: float  # of the size. A deeper prompt may have been evicted.
+    misses: int  # that make the size fall
+    margin: float  # the share of their depth that it falls to
+    growth: float  # for each hit
+
+
+# Two runs, since the first may only show that the cache was emptied.
+_FULL_ATTENTION = _Trust(0.75, 2 * _RUN, 0.9, 1.002)
+# Checkpoints take room that depths leave out.
+_HYBRID = _Trust(0.25, _RUN, 0.8, 1.0005)
 
 
 class Outcome(NamedTuple):
@@ -54,6 +68,16 @@ class Misses:
         self._false_run, self._false_run_at = 0, -math.inf
         self._depths: list[int] = []  # of the misses that no deeper hit has disproved
         self._explained_before = self._shrunk_at = 0  # stamps
+
+    @property
+    def _trust(self) -> _Trust:
+        return _HYBRID if self._replica.checkpoints else _FULL_ATTENTION
+
+    @property
+    def _is_busy(self) -> bool:
+        replica = self._replica
+        gpu_tokens = replica.cache_tokens or replica.capacity_tokens
+        return replica.has_queue or replica.tokens > _BUSY * gpu_tokens
 
     def expect_misses(self) -> None:
         """What the replica holds now may have been dropped, so missing it says nothing of its size."""
@@ -88,35 +112,37 @@ class Misses:
                 self._false_run, self._false_run_at = len(self._run), now
             self._run.clear()
         if self._depths:
-            depth = _SHRUNK * self._depth(outcome.last_used)
+            depth = self._trust.margin * self._depth(outcome.last_used)
             self._depths = [missed for missed in self._depths if missed > depth]
         self._grow()
 
     def _grow(self) -> None:
-        self._replica.correct_capacity(math.ceil(_GROWN * self._replica.capacity_tokens))
+        self._replica.correct_capacity(
+            math.ceil(self._trust.growth * self._replica.capacity_tokens)
+        )
 
     def _note_depth(self, outcome: Outcome) -> None:
-        """Where the reported size should hold it takes two runs, as the first may show an emptying."""
+        replica = self._replica
+        if self._is_busy and not (replica.checkpoints or replica.offload_is_assumed):
+            return  # preemption explains it better than a wrong report does
         if outcome.last_used < self._explained_before or outcome.stamp <= self._shrunk_at:
             return
         if not self._depths:
             self._replies = 0
         self._depths.append(self._depth(outcome.last_used))
-        if (
-            len(self._depths)
-            >= _RUN * (1 if self._replica.checkpoints else 2) + 2 * self._false_run
-        ):
+        if len(self._depths) >= self._trust.misses + 2 * self._false_run:
             size = self._replica.capacity_tokens
             depth = min(size, median(self._depths))
-            self._replica.correct_capacity(int(max(_SHRUNK * depth, _MOST_SHRUNK * size)))
+            self._replica.correct_capacity(
+                int(max(self._trust.margin * depth, _MOST_SHRUNK * size))
+            )
             self._shrunk_at = self._occupancy.stamp
             self._depths.clear()
             self._run.clear()
 
     def _note_miss(self, outcome: Outcome, now: float) -> int | None:
         replica = self._replica
-        gpu_tokens = replica.cache_tokens or replica.capacity_tokens
-        if replica.has_queue or replica.tokens > _BUSY * gpu_tokens:
+        if self._is_busy:
             self._run.clear()
             return None
         if not self._run:
@@ -129,8 +155,8 @@ class Misses:
             return None
         size = replica.cache_tokens if replica.offload_is_assumed else replica.capacity_tokens
         # Every prompt of the run must be shallow. Running requests keep their blocks, however old.
-        oldest, shallow = min(self._run), _SHALLOW_IF_HYBRID if replica.checkpoints else _SHALLOW
-        if self._depth(oldest) + replica.tokens > shallow * size:
+        oldest = min(self._run)
+        if self._depth(oldest) + replica.tokens > self._trust.shallow * size:
             self._run.remove(oldest)
             return None
         self._run.clear()

@@ -41,7 +41,7 @@ def runs(on_vllm):
         pytest.param(name, line, id=f"{name} {line}")
         for name, source in BENCHMARKS.items()
         for line in tiny_runs(source)
-        if bool(re.search(r"vllm_fleet\(|vllm\.(replicas|servers)\(", source)) == on_vllm
+        if bool(re.search(r"(vllm|small)_fleet\(|vllm\.(replicas|servers)\(", source)) == on_vllm
     ]
 
 

@@ -43,7 +43,8 @@ class Tokenizing:
         self.status, self.probes, self.shift = 200, 0, 0
 
     async def start(self, stack, folder):
-        app = SimReplica(FAST, self.encoder, str(folder)).app()
+        self.engine = SimReplica(FAST, self.encoder, str(folder))
+        app = self.engine.app()
         app.router.add_post("/tokenize", self.tokenize)
         app.router.add_post("/detokenize", self.detokenize)
         if self.template:
@@ -153,7 +154,7 @@ async def test_the_check_is_made_again_when_its_replica_is_replaced(stack, repli
     replica = await replica_with(variables={"enable_thinking": False})
     router = await stack.router([replica])
     assert (await finding(router))[0] == "adopted"
-    replica.encoder = Encoder(ours[0], shared=ours[1])
+    replica.encoder = replica.engine.encoder = Encoder(ours[0], shared=ours[1])
     (server,) = router.app.fleet.servers.values()
     server.note_down("it was restarted")
     await until(lambda: router.metric("prompt_check", result="equal"))

@@ -89,9 +89,12 @@ def test_a_tool_calls_keys_come_in_vllms_order(given, name, order):
 def test_deferred_tools_are_marked_and_referred_to(given):
     tools = given("messages: deferred tools", "tools")
     assert [tool["function"].get("defer_loading") for tool in tools] == [None, True]
-    reference = [{"type": "tool_reference", "name": "find_file"}]
+    reference = [
+        {"type": "tool_reference", "name": "find_file"},
+        {"type": "text", "text": "Found one."},
+    ]
     assert given("messages: deferred tools", "messages[-1].content", PARTS) == reference
-    assert given("messages: deferred tools", "messages[-1].content") == "find_file"
+    assert given("messages: deferred tools", "messages[-1].content") == "find_file\nFound one."
 
 
 def test_system_messages_add_and_remove_tools(given):

@@ -172,7 +172,7 @@ async def test_no_first_byte_in_time_is_504(stack):
     await until(lambda: not replica.open_requests)
 
 
-async def test_silence_within_a_stream_ends_it_with_an_error_and_no_retry(stack):
+async def test_silence_within_a_stream_that_cannot_resume_ends_it_with_an_error(stack):
     async def trail_off(request):
         await (await open_stream(request)).write(TOKEN)
         await asyncio.Future()
@@ -180,7 +180,7 @@ async def test_silence_within_a_stream_ends_it_with_an_error_and_no_retry(stack)
     replicas = await stack.replicas(2)
     router = await stack.router(replicas, timeouts={"silence_s": 0.3})
     replicas[0].fault = replicas[1].fault = trail_off
-    reply = await router.post(chat(1, stream=True))
+    reply = await router.post(chat(1, stream=True, n=2))
     assert reply.body.startswith(TOKEN + b'data: {"error"') and b"[DONE]" not in reply.body
     assert sum(len(replica.seen) for replica in replicas) == 1
 

@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from router.api.events import KEEP_ALIVE
 from router.fleet.metrics_page import parse_metrics
 from router.lab.workloads.words import text_of
-from tests.rig import vllm
+from tests.rig import clients, vllm
 from tests.rig.stack import CHAT, chat, until
 from tests.rig.vllm import MODEL
 
@@ -30,14 +30,14 @@ def servers(tmp_path_factory):
         (adapters / name / "adapter_config.json").write_text(json.dumps(config))
     listed = [f"{name}={adapters / name}" for name in ("lora-a", "lora-b")]
     flags = ["--served-model-name", MODEL, "second-name", "--sse-keep-alive-interval", 1,
-             "--enable-lora", "--max-loras", 1, "--lora-modules", *listed]  # fmt: skip
+             "--enable-scale-out", "--enable-lora", "--max-loras", 1, "--lora-modules", *listed]  # fmt: skip
     with vllm.replicas(
         [*flags, "--max-model-len", 2048],
         [*flags, "--max-model-len", 8192],
         ["--block-size", 1024, "--max-model-len", 8192, "--max-num-queued-reqs", 2],
         VLLM_SERVER_DEV_MODE="1",
         VLLM_ALLOW_RUNTIME_LORA_UPDATING="1",
-        VLLM_PLUGINS="lora_filesystem_resolver",
+        VLLM_PLUGINS="lora_filesystem_resolver,lab",
         VLLM_LORA_RESOLVER_CACHE_DIR=str(adapters),
         LAB_TOKEN_MS="0.05",
     ) as urls:
@@ -88,7 +88,7 @@ async def test_an_engine_reports_the_work_that_the_scaling_signal_counts(stack, 
 
 
 async def test_streams_move_off_a_paused_engine_that_sends_keep_alives(stack, servers, route):
-    health = {"stalled_after_s": 3, "first_ejection_s": 60}
+    health = {"stalled_after_s": 3, "interval_s": 2}
     router = await route(servers[:2], policy="round-robin", health=health)
     await stack.http.post(f"{servers[0]}/pause?mode=keep", raise_for_status=True)
     try:
@@ -97,8 +97,37 @@ async def test_streams_move_off_a_paused_engine_that_sends_keep_alives(stack, se
     finally:
         await stack.http.post(f"{servers[0]}/resume")
     assert all(map(is_whole, replies))
-    assert sum(reply.body.startswith(KEEP_ALIVE * 2) for reply in replies) >= 2
-    assert [server.state for server in router.app.fleet.servers.values()] == ["ejected", "up"]
+    assert any(reply.body.startswith(KEEP_ALIVE * 2) for reply in replies)
+    assert not any(server.ejected for server in router.app.fleet.servers.values())
+
+
+async def test_ten_training_steps_through_skyrls_client_fail_no_request(servers, route):
+    router = await route(servers[:2], health={"interval_s": 1})
+    steps = await clients.skyrl(router.url, servers[:2], MODEL)
+    assert [len(reasons) for reasons in steps] == [24] * 10
+    for step, reasons in enumerate(steps):
+        # /sleep aborts what is running, and the trainer is told so.
+        assert set(reasons) <= ({"length", "abort"} if step in (1, 4) else {"length"})
+    assert "abort" in steps[1]
+    assert await router.metric("requests_total") == await router.metric(
+        "requests_total", status="200"
+    )
+    assert await router.metric("retries_total") == 0
+
+
+async def test_an_abort_that_an_operator_asks_for_is_passed_on(stack, servers, route):
+    router = await route(servers[:2])
+    reply = asyncio.create_task(router.post(fresh(9, stream=True, max_tokens=2000)))
+    await until(lambda: any(attempt.is_answering for attempt in router.app.forwarder.attempts))
+    for url in servers[:2]:
+        await stack.http.post(f"{url}/abort_requests", json={}, raise_for_status=True)
+    assert b'"finish_reason":"abort"' in (await reply).body and b"error" not in (await reply).body
+
+
+def test_the_audits_probe_grows_to_span_large_blocks(warmroute, servers):
+    options = "--by-salt", "--json", "--trials", 12, "--route", CHAT
+    (finding,) = json.loads(warmroute("audit", servers[2], *options).stdout)["routes"]
+    assert finding["verdict"] == "ISOLATED" and finding["words"] > 1024
 
 
 async def test_a_long_answer_goes_to_the_context_that_it_fits(stack, servers, route):

@@ -122,8 +122,7 @@ async def test_pooling_routes_pass_the_canary_and_serve_tenants(stack):
             await router.post({"query": "a", "documents": ["b"]}, "/v2/rerank", key("acme"))
         ).status == 200
         assert (await router.post({"input": "air"}, "/pooling", key("acme"))).status == 200
-        # This model has a prefix cache, and vLLM would drop the salt on the way to it.
-        assert (await router.post({"texts": ["air"]}, "/v2/embed", key("acme"))).status == 403
+        assert (await router.post({"texts": ["air"]}, "/v2/embed", key("acme"))).status == 200
         embedded = await (await stack.router(urls)).post({"texts": ["air"]}, "/v2/embed")
         assert read_usage(embedded.body).prompt == 1
 

@@ -102,7 +102,7 @@ def test_one_recent_miss_after_two_evictions_is_no_run():
 def test_misses_on_an_engine_that_is_full_are_taken_for_preemption():
     rig = warm()
     rig.replica.has_queue = True
-    assert rig.wrong(range(5), reads_cache=False) == 5 and rig.replica.times_emptied == 0
+    assert rig.wrong(range(20), reads_cache=False) == 20 and rig.replica.times_emptied == 0
 
 
 def test_so_are_those_on_an_engine_whose_cache_is_mostly_in_use():

@@ -178,5 +178,6 @@ def test_no_spelling_loses_or_chooses_the_salt(pairs, space, encoding, path):
         for name, value in json.loads(sent.decode(), object_pairs_hook=list)
         if name == "cache_salt"
     ]
-    assert salts == [derive_salt(ACME.secret, "organisation", "acme", 0, "", own or "")]
+    derived = derive_salt(ACME.secret, "organisation", "acme", 0, "", own or "")
+    assert salts == [own if ROUTES[path].echoes_salt else derived]
     assert salts != [BOLTS_SALT]

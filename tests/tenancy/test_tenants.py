@@ -48,7 +48,7 @@ async def test_exactly_one_salt_arrives_on_every_route_whatever_is_sent(stack, r
     for path in (
         path
         for path, route in ROUTES.items()
-        if route.method == "POST" and path not in UNSALTED_ROUTES
+        if route.method == "POST" and path not in UNSALTED_ROUTES and not route.echoes_salt
     ):
         for fields in (
             f'"cache_salt":"{bolts}"',

@@ -8,6 +8,7 @@ Probe = Callable[[str], dict[str, Any]]
 
 # KV stores behind an engine keep only whole chunks, usually of 256 tokens. This spans two.
 STORE_PROBE_WORDS = 560
+COHERE_EMBED = "/v2/embed"
 
 
 def _user(text: str) -> list[dict[str, str]]:
@@ -41,7 +42,7 @@ PROBES: dict[str, Probe] = {
     **dict.fromkeys(("/v1/embeddings", "/classify", "/pooling"), lambda text: {"input": text}),
     **dict.fromkeys(("/score", "/v1/score"), _score),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _rerank),
-    "/v2/embed": lambda text: {"texts": [text]},
+    COHERE_EMBED: lambda text: {"texts": [text]},
 }
 # vLLM takes no salt on these, so tenants may use them only where it has no prefix cache.
 UNSALTED_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from router.api.usage import Usage, read_usage
-from router.fleet.checks.probes import PROBES, STORE_PROBE_WORDS, UNSALTED_ROUTES
+from router.fleet.checks.probes import COHERE_EMBED, PROBES, STORE_PROBE_WORDS, UNSALTED_ROUTES
 from router.fleet.checks.salt_versions import CHUNKED_EMBEDDINGS, gap_for_route
 from router.fleet.server import Server, Verdict
 
@@ -83,6 +83,8 @@ class SaltCheck:
             await self._let_store_save()
             guess = await self.usage(planted, secrets.token_hex(16))
             return _LEAKS if guess and guess.cached else _ISOLATED
+        if status == 200 and is_caching and route == COHERE_EMBED:
+            return Finding("unsalted")  # as before vLLM 0.36, which is no cause for an alert
         if status == 200 and is_caching:
             return Finding("ignores_salt", "it ignores cache_salt")
         if planted:

@@ -8,7 +8,8 @@ answer.
 import contextlib
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any, Protocol
 
 from router.api.usage import Usage
@@ -165,7 +166,8 @@ class Continuation:
 
     async def _after_prompt(self, ids: list[int]) -> str | None:
         """The text that follows the old prompt in these tokens. None if they do not start with it."""
-        start = max(0, len(commonprefix([self._prompt, ids])) - _CONTEXT_TOKENS)  # type: ignore[list-item]
+        same = sum(1 for _ in takewhile(bool, map(eq, self._prompt, ids)))
+        start = max(0, same - _CONTEXT_TOKENS)
         old, new = [
             str((await self._ask("/detokenize", {"tokens": tokens[start:]}))["prompt"])
             for tokens in (self._prompt, ids)

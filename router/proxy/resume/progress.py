@@ -150,7 +150,12 @@ class ResponsesProgress(ChatProgress):
 
     def ending(self, finish: Finish, usage: Usage) -> bytes:
         status = "incomplete" if finish.reason == "length" else "completed"
-        part = {"type": "output_text", "text": self.text, "annotations": [], "logprobs": None}
+        part: Event = {
+            "type": "output_text",
+            "text": self.text,
+            "annotations": [],
+            "logprobs": None,
+        }
         item = self._item | {"content": [part], "status": status}
         response = self.sent[0]["response"] | {"status": status, "output": [*self._done, item]}
         response["usage"] = {

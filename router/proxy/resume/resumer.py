@@ -41,9 +41,11 @@ class Resumer:
                 await self.fleet.pacer.turn("requests")
                 if decision.body.is_dropped:
                     raise CannotResume("a lack of buffers")
-                leg = Leg(cut, transcript, cached, vllm, self.attempts)
+                leg, server = Leg(cut, transcript, cached, vllm, self.attempts), decision.server
                 if not self.retries.move_on(decision, failed.cause, failed.status, failed.reply):
                     raise CannotResume("no replica or retry left")
+                if failed.cause in ("reset", "timeout", "failed"):
+                    self.fleet.failed(server, "it cut streams short")
                 decision.resumed(cached)
                 try:
                     async with contextlib.aclosing(leg.events()) as rest:
@@ -52,7 +54,6 @@ class Resumer:
                 except Failed as again:
                     failed = again
                 else:
-                    self.retries.accepted(decision)
                     self.outcomes["resumed",] += 1
                     return
         except (CannotResume, *_ODD_INPUT) as reason:

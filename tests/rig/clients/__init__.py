@@ -7,17 +7,18 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.rig import TOOLS
+from tests.rig import TOOLS, vllm
 from tests.rig.programs import program
 
 HERE = Path(__file__).parent
 PYTHON = TOOLS / "python-clients-1"
 NODE = TOOLS / "node-clients-1"
+SKYRL = TOOLS / "skyrl-client-1"
 
 _PYTHON_PACKAGES = "openai-agents==0.30.0", "anthropic==2.25.0"
 _NODE_PACKAGES = "openai@6.49", "@anthropic-ai/sdk@1.25", "undici@6", "@openai/codex@0.177.4"
 _CODEX_CONFIG = """
-model = "simulated"
+model = "{model}"
 model_provider = "router"
 check_for_update_on_startup = false
 web_search = "disabled"
@@ -32,6 +33,7 @@ name = "router"
 base_url = "{url}/v1"
 stream_idle_timeout_ms = {idle_ms}
 stream_max_retries = 0
+env_key = "KEY"
 """
 
 
@@ -55,11 +57,30 @@ async def node_sdks(url, timeout_s):
     return json.loads(await _output(program("node"), script, url, timeout_s))
 
 
-async def codex(url, idle_s, home):
+async def skyrl(router_url, replica_urls, model):
+    """It needs torch and transformers, so it runs in vLLM's environment."""
+    if not (SKYRL / "done").exists():
+        pip = ["uv", "pip", "install", "-q", "-p", vllm.home(), "--no-deps", "--target", SKYRL]
+        subprocess.run([*pip, "--python-version", "3.12", "skyrl==0.5.0"], check=True)
+        subprocess.run([*pip, "cloudpathlib", "orjson", "loguru"], check=True)
+        (SKYRL / "done").touch()
+    command = (
+        vllm.home() / "bin/python",
+        "-P",
+        HERE / "trainer.py",
+        router_url,
+        model,
+        *replica_urls,
+    )
+    return json.loads((await _output(*command, PYTHONPATH=SKYRL)).splitlines()[-1])
+
+
+async def codex(url, idle_s, home, task="codex stream", model="simulated", key="none"):
     home.mkdir()
-    (home / "config.toml").write_text(_CODEX_CONFIG.format(url=url, idle_ms=int(1000 * idle_s)))
+    config = _CODEX_CONFIG.format(url=url, idle_ms=int(1000 * idle_s), model=model)
+    (home / "config.toml").write_text(config)
     command = NODE / "node_modules/.bin/codex", "exec", "--skip-git-repo-check", "--cd", home
-    return [(await _output(*command, "codex stream", HOME=home, CODEX_HOME=home)).strip()]
+    return [(await _output(*command, task, HOME=home, CODEX_HOME=home, KEY=key)).strip()]
 
 
 def _path():

@@ -1,0 +1,65 @@
+"""Ten training steps through SkyRL's own client. Prints the reason that each turn ended with."""
+
+import asyncio
+import json
+import random
+import sys
+import typing
+
+import typing_extensions
+
+typing.TypedDict = typing_extensions.TypedDict  # SkyRL is written for Python 3.12
+
+from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import (  # noqa: E402
+    RemoteInferenceClient,
+)
+
+
+async def rollout(client, prompt, session):
+    reasons = []
+    for _ in range(3):
+        sampling = {"max_tokens": 20, "logprobs": None}
+        batch = {
+            "prompt_token_ids": [prompt],
+            "sampling_params": sampling,
+            "session_ids": [session],
+        }
+        answer = await client.generate(batch)
+        prompt = prompt + answer["response_ids"][0] + random.choices(range(100, 999), k=60)
+        reasons += answer["stop_reasons"]
+    await client.finish_session(session)
+    return reasons
+
+
+async def update_weights(client, step):
+    """Each way of doing so, while a batch runs."""
+    if step % 3 == 0:
+        await client.pause("keep", clear_cache=bool(step % 2))
+        await asyncio.sleep(1.5)
+        await client.resume()
+    elif step % 3 == 1:
+        await client.sleep(level=1)
+        await asyncio.sleep(1.5)
+        await client.wake_up()
+    else:
+        await client.reset_prefix_cache(reset_running_requests=True)
+
+
+async def main(router_url, model, *replica_urls):
+    reasons = []
+    async with RemoteInferenceClient(router_url, list(replica_urls), 1, model) as client:
+        for step in range(10):
+            prompts = [random.choices(range(100, 999), k=600) for _ in range(2)]
+            batch = asyncio.gather(
+                *(rollout(client, prompts[n % 2], f"{step}-{n}") for n in range(8))
+            )
+            if step < 5:
+                await asyncio.sleep(0.3)
+            else:
+                await batch
+            await update_weights(client, step)
+            reasons.append([reason for own in await batch for reason in own])
+    print(json.dumps(reasons))
+
+
+asyncio.run(main(*sys.argv[1:]))
