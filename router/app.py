@@ -135,16 +135,10 @@ class Router:
         )
         self.picker = None if settings.picker.port is None else self._picker(key)
 
-        attempts = self.forwarder.attempts
         self.scaling = Scaling(fleet, scheduler)
         parts = Parts(
             *(settings, fleet, decider, scheduler, self.scaling, self.sharing, self.watches),
-            *(
-                self.usage_log,
-                self.edits,
-                readiness.why_not,
-                lambda: [a.reply.record for a in attempts],
-            ),
+            *(self.usage_log, self.edits, readiness.why_not),
         )
         self.status = StatusPage(parts)
         export_gauges(metrics, parts, self.status.engines)

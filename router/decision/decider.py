@@ -124,7 +124,7 @@ class Decider:
             self.reporter.fell_back(parsed.model, parsed.fallback)
         record, prompt = request.record, parsed.prompt
         record.model, record.tokens, record.exact = parsed.model, prompt.tokens, prompt.exact
-        record.alias = parsed.alias
+        record.alias, record.is_stream = parsed.alias, parsed.stream
         if parsed.is_opaque:
             parsed.content_type = request.headers.get("Content-Type", "")
         if self.reporter.usage_log:

@@ -26,6 +26,7 @@ _SHARE_SLACK = 1.05
 _SHARE_WAIT_S = 0.05  # routers hear from each other well within this
 
 _KINDS = ("requests", "tokens")
+_SETTINGS = ("requests_per_minute", "tokens_per_minute")
 _OPENAI_HEADER, _ANTHROPIC_HEADER = "x-ratelimit-{what}-{kind}", "anthropic-ratelimit-{kind}-{what}"
 
 
@@ -77,12 +78,15 @@ class TenantLimits:
         requests_left = most_requests - window.requests - 1
         tokens_left = most_tokens - window.tokens - tokens
         if (most_requests and requests_left < 0) or (most_tokens and tokens and tokens_left < 0):
+            request.record.limit = _SETTINGS[not (most_requests and requests_left < 0)]
             raise self._over_limit(window, rate, tokens)
         if ledger.routers > 1 and (
             self._is_over_share(window.unheard_requests, 1, requests_left, most_requests)
             or self._is_over_share(window.unheard_tokens, tokens, tokens_left, most_tokens)
         ):
             ledger.on_news()
+            by_count = self._is_over_share(window.unheard_requests, 1, requests_left, most_requests)
+            request.record.limit = _SETTINGS[not by_count]
             raise self._over_share(window, rate, tokens)
         ledger.book(window, rate, second, 1, tokens)
         request.reserved = second, tokens

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from router.api.errors import ApiError
 from router.api.headers import REQUEST_ID, request_id
+from router.api.paths import shown_path
 from router.api.routes import MODELS, Api, Route, find_route
 from router.api.surface import Answer, Headers, Surface
 from router.decision.decider import Decider
@@ -62,8 +63,10 @@ class Shell:
         cors = surface.cors_headers(headers) if surface.origins else ()
         span, traceparent = self.tracing.start(headers) if self.tracing else (None, "")
         try:
+            self.reporter.under_way[id(record)] = record
             exchange.begin(record, cors)
             if route is None:
+                record.path = shown_path(method, path)
                 raise ApiError(404, "unknown_route", "The router does not offer this route.")
             record.route = route.path
             if method != route.method and not (method == "HEAD" and route is MODELS):

@@ -42,6 +42,7 @@ class Waiting:
         self.awaits_replicas = settings.wait_for_replica_s > 0  # for scaling from zero
         self._has_jobs = asyncio.Event()
         self._is_closed = False
+        self.jobs: dict[int, Job] = {}  # those in the line, by the `id` of their request's record
 
     def submit(self, decision: Decision) -> Answer | None:
         """Unless the decision now has a lease, pass the result to `wait` at once."""
@@ -164,6 +165,7 @@ class Waiting:
                 scheduler.deliver(job, answer, time.monotonic())
 
         job.deliver, decision.body.on_drop = delivered.set_result, give_up
+        self.jobs[id(request.record)] = job
         self._has_jobs.set()
         if self._is_closed and job.waits_for == "no_replica":
             give_up("shutting_down")
@@ -177,6 +179,7 @@ class Waiting:
                 decision.give_back(lease)
             raise
         finally:
+            del self.jobs[id(request.record)]
             job.deliver = decision.body.on_drop = None
             request.record.hold_s, request.record.queue_s = job.held_s, job.queued_s
         return delivered.result()

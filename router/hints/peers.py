@@ -35,6 +35,10 @@ class Peers:
     def differing(self) -> int:
         return sum(bool(peer.differing_models) for peer in self._peers.values())
 
+    @property
+    def differing_models(self) -> list[str]:
+        return sorted({model for peer in self._peers.values() for model in peer.differing_models})
+
     def apply_hints(self, hints: Iterable[Hint], now: float) -> set[Replica]:
         """Returns the replicas that they were about."""
         touched = set()

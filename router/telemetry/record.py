@@ -22,8 +22,11 @@ class Record(msgspec.Struct, gc=False):
     request_id: str
     started_at: float
     route: str = "other"
+    path: str = ""  # with its method, if the router does not offer it
     status: int = CLIENT_GONE
     error: str = ""
+    limit: str = ""  # the tenant's setting that refused it, of those that count by the minute
+    is_stream: bool = False
     tenant: str = ""
     model: str = ""
     replica: str = ""

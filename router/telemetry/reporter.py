@@ -35,12 +35,14 @@ class _Window:
 class Reporter:
     def __init__(self, metrics: Metrics, usage_log: UsageLog | None = None) -> None:
         self.metrics, self.usage_log = metrics, usage_log
+        self.under_way: dict[int, Record] = {}  # by `id`, from arrival until `finished`
         self.recent: deque[Record] = deque(maxlen=50)
         self.unread: deque[Record] = deque(maxlen=50_000)  # the status page takes them each second
         self.drifting: dict[str, bool] = {}
         self._windows: defaultdict[str, _Window] = defaultdict(_Window)
 
     def finished(self, record: Record) -> None:
+        self.under_way.pop(id(record), None)
         if not record.is_running:
             self.billed(record)
         self.metrics.observe(record)

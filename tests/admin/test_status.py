@@ -10,6 +10,7 @@ from aiohttp import web
 
 from router.admin.status import words
 from router.admin.status.archive import Archive
+from router.admin.status.query import Query
 from router.fleet.metrics_page import parse_metrics
 from router.fleet.reuse import count_tokens, prompt_and_cached
 from router.lab.workloads.words import text_of
@@ -18,17 +19,10 @@ from router.telemetry.record import Record
 from tests.rig import ROOT
 from tests.rig.connectors import Cluster
 from tests.rig.stack import CHAT, TENANTS, TOKEN, chat, key, open_stream, until
+from tests.rig.status import advice, fifteen_tenants, found, named, one_over_its_limit, status
 
 DEFAULTS = {"health": {"interval_s": 1}}
 virtual_time = pytest.mark.virtual_time
-
-
-async def status(router, query=""):
-    return (await router.admin(f"/status?{query}")).json
-
-
-async def found(router, query):
-    return (await router.admin(f"/requests?{query}")).json["requests"]
 
 
 async def started(stack, replicas, **config):
@@ -40,16 +34,6 @@ async def started(stack, replicas, **config):
 
 def rows(shown):
     return {row["name"]: row for group in shown["groups"] for row in group["replicas"]}
-
-
-def advice(shown):
-    return [
-        " ".join(problem.values()) for problem in shown["problems"] if problem["level"] != "note"
-    ]
-
-
-def named(request_id):
-    return {"X-Request-Id": request_id}
 
 
 async def refuse(request):
@@ -279,7 +263,7 @@ async def test_each_reason_for_getting_no_traffic_is_named(stack):
     ]
     said = advice(shown)
     assert len(said) == 3 and not any(good.name in text for text in said)
-    assert f"{down[0].name}, {down[1].name} Down: cannot connect" in said[1]
+    assert f"{down[0].name}, {down[1].name} Down: cannot connect: connection refused." in said[1]
 
 
 async def test_a_lost_redis_is_named_with_its_cause_and_never_its_password(stack, redis):
@@ -348,7 +332,7 @@ def test_the_archive_keeps_to_its_size_and_says_how_far_back_it_reaches():
     archive = Archive(50_000, 600, now=0)
     for second in range(1, 101):
         archive.add([Record(f"{second}-{n}", second, tenant="\udcff") for n in range(50)], second)
-    kept = [record.started_at for batch in archive.search("\udcff") for record in batch]
+    kept = [record.started_at for batch in archive.search(Query(("\udcff",))) for record in batch]
     assert 40_000 < archive.bytes <= 50_000 and min(kept) == archive.whole_since + 1 > 50
 
 
@@ -380,6 +364,65 @@ async def test_tenants_show_their_use_and_limits_with_the_busiest_first(stack):
         (0, 5),
     ]
     assert [t["name"] for t in (await status(router, "tenant=IDLE59"))["tenants"]] == ["idle59"]
+
+
+@virtual_time
+@pytest.mark.parametrize(
+    ("limits", "limit"),
+    [
+        ({"requests_per_minute": 1, "tokens_per_minute": 9000}, "1 request a minute"),
+        ({"requests_per_minute": 9, "tokens_per_minute": 300}, "300 tokens a minute"),
+    ],
+)
+async def test_a_tenant_over_its_limit_is_named_with_that_limit_and_comes_first(
+    stack, limits, limit
+):
+    tenants = fifteen_tenants(**limits)
+    router = await stack.router([await stack.replica()], tenants=tenants, **DEFAULTS)
+    assert await one_over_its_limit(router, each=3) == [200, 429]
+    shown = await status(router)
+    (said,) = advice(shown)
+    assert "Tenant small 1 of its 2 requests" in said and f"its limit of {limit}." in said
+    assert shown["tenants"][0]["name"] == "small"
+
+
+@virtual_time
+async def test_a_small_tenant_whose_every_request_fails_is_named(stack):
+    router = await stack.router([await stack.replica()], tenants=TENANTS, **DEFAULTS)
+    for _ in range(3):
+        await router.post(chat("a", model="other"), headers=key("bolt"))
+    await asyncio.gather(*(router.post(chat("a"), headers=key("acme")) for _ in range(40)))
+    (said,) = advice(await status(router))
+    assert "affects tenant bolt; route" in said and "Served here: simulated." in said
+
+
+@virtual_time
+async def test_a_scrape_of_the_api_port_is_no_alarm_and_a_wrong_base_url_is(stack):
+    router = await stack.router([await stack.replica()], **DEFAULTS)
+    assert (await router.get("/metrics?key=private")).status == 404
+    shown = await status(router)
+    assert (shown["now"]["failed"], shown["failures"], advice(shown)) == (0, [], [])
+    assert [problem["subject"] for problem in shown["problems"]] == ["GET /metrics"]
+    await router.post(chat(1), "/chat/completions")
+    (said,) = advice(await status(router))
+    assert "route POST /chat/completions" in said
+    routes = [story["route"] for story in await found(router, "q=404")]
+    assert routes == ["POST /chat/completions", "GET /metrics"]
+
+
+@virtual_time
+async def test_an_unknown_model_is_not_told_as_a_placement_with_retries(stack):
+    router = await stack.router(await stack.replicas(4), **DEFAULTS)
+    await router.post(chat(1, model="other"))
+    (story,) = await found(router, "")
+    assert not story.keys() & {"model", "replica", "reason", "attempts"}
+    assert story["why"].startswith("The router asked 4 replicas")
+    assert (await status(router))["reasons"] == []
+
+
+def test_a_refused_connection_to_redis_is_said_plainly():
+    cause = "ConnectionError: Error 111 connecting to db:1. Connect call failed ('10.0.0.1', 1)."
+    assert words.explain_connection(cause) == "connection refused"
 
 
 def test_every_reason_has_words():

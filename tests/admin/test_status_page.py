@@ -3,6 +3,7 @@
 import asyncio
 import re
 import signal
+import time
 
 import pytest
 from playwright.async_api import expect
@@ -11,6 +12,7 @@ from router.admin.status.words import REASONS
 from router.lab import processes
 from tests.rig.browser import browser_page
 from tests.rig.stack import CHAT, TENANTS, chat, key
+from tests.rig.status import fifteen_tenants, named, one_over_its_limit, saturated, send
 
 pytestmark = pytest.mark.system
 
@@ -45,6 +47,9 @@ async def test_trouble_is_marked_and_readable_at_any_width_and_names_stay_text(s
             await expect(row.locator(mark)).to_be_visible()
             await expect(row).to_contain_text(cause)
         await expect(page.locator("#problems")).to_contain_text(re.compile("RedisIt is away"))
+        await expect(page.locator("#tenants")).to_contain_text("Redis is away")
+        await expect(page.locator("#tenants")).not_to_contain_text("count all routers")
+        await expect(page.locator("body")).not_to_contain_text("Connect call failed")
         await expect(page.locator("#state .bad")).to_contain_text("problems")
         await expect(page.locator("#errors .detail")).to_contain_text(re.compile("^1 in .*: 404"))
         await expect(page.locator(".request").first).to_contain_text("404")
@@ -101,6 +106,75 @@ async def test_a_request_is_found_by_keyboard_and_redraws_disturb_nothing(stack)
         await expect(page.get_by_role("dialog")).to_contain_text("fastest prefill speed")
         await page.keyboard.press("Escape")
         await expect(page.get_by_role("dialog")).to_be_hidden()
+
+
+async def test_a_saturated_fleet_is_a_warning_that_leads_to_the_requests_that_wait(stack):
+    router, _ = await saturated(stack)
+    async with browser_page() as page:
+        await page.goto(router.admin_url)
+        await expect(page.locator("#state .warn")).to_contain_text("Serving, with")
+        await expect(page.locator("#first-token .value")).to_contain_text("≥")
+        await expect(page.locator("#queue")).to_contain_text("Longest wait")
+        warning = page.locator(".problem", has_text="every replica is saturated")
+        await expect(warning.locator("b")).to_have_text("simulated")
+        await warning.get_by_role("link").click()
+        await expect(page.locator(".request .pill")).to_have_text(["queued"] * 20)
+        await expect(page.locator("#requests")).to_contain_text(re.compile(r"\d+ more under way"))
+        for width in (390, 1280):
+            await page.set_viewport_size({"width": width, "height": 800})
+            assert await page.evaluate("document.documentElement.scrollWidth") == width
+
+
+async def test_a_held_request_opens_among_ids_that_hold_its_own_and_is_followed_to_its_end(
+    stack, no_room
+):
+    router = await stack.router([await stack.replica()], queue={"max_hold_s": 200})
+    turn = send(stack, router, chat(1, stream=True), named("req-1"))
+    for n in range(100, 122):
+        await router.post({"prompt": "a"}, "/tokenize", named(f"req-{n}"))
+    async with browser_page() as page:
+        await page.goto(router.admin_url)
+        await page.get_by_label("Find a request").fill("req-1")
+        story = page.locator(".request[open]")
+        await expect(story.locator("summary code")).to_have_text("req-1")
+        await expect(story).to_contain_text(re.compile(r"held until .* has waited \d+ s"))
+        await expect(page.locator("#requests")).to_contain_text("The list is cut")
+        router.app.scheduler.stop_holding(time.monotonic())
+        await turn
+        await expect(story.locator(".pill")).to_have_text("200")
+        await expect(story).to_contain_text("No cache had room")
+        await expect(story).not_to_contain_text("until a cache had room")
+
+
+async def test_a_tenant_over_its_limit_is_named_and_first_and_what_is_shown_is_found(stack):
+    tenants = fifteen_tenants(requests_per_minute=1)
+    router = await stack.router([await stack.replica()], tenants=tenants)
+    await router.post(chat("a", model="other"), headers=key("team1") | named("lost"))
+    await router.post(chat("a"), headers=key("team1") | named("id-404"))
+    await one_over_its_limit(router)
+    async with browser_page() as page:
+        await page.goto(router.admin_url)
+        await expect(page.locator(".problem.warn")).to_contain_text(
+            re.compile("Tenant small.*limit of 1 request a minute")
+        )
+        first = page.locator("#tenants tbody tr").first
+        await expect(first).to_contain_text(re.compile("small.*1 refused"))
+        for text, shown in (("429", ["429"]), ("Small", ["429", "200"]), ("404", ["404"])):
+            await page.get_by_label("Find a request").fill(text)
+            await expect(page.locator(".request .pill")).to_have_text(shown)
+        await expect(page.locator(".story")).to_contain_text("No replica serves that model")
+        await expect(page.locator(".request")).not_to_contain_text(re.compile("unlisted|attempt"))
+
+
+async def test_a_scrape_of_the_api_port_is_named_and_leaves_the_page_healthy(stack):
+    router = await stack.router([await stack.replica()])
+    await router.post(chat(1))
+    await router.get("/metrics")
+    async with browser_page() as page:
+        await page.goto(router.admin_url)
+        await expect(page.locator(".problem.note b")).to_have_text("GET /metrics")
+        await expect(page.locator("#state")).to_have_text("Healthy")
+        await expect(page.locator("#errors .detail")).to_contain_text("None in")
 
 
 async def test_a_large_fleet_shows_its_trouble_first_and_the_rest_on_request(stack):

@@ -2,39 +2,37 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from router.admin.status.conditions import LEVELS, Condition, Level
+from router.admin.status.engines import Engines
+from router.admin.status.failures import of_failures
 from router.admin.status.parts import Parts
+from router.admin.status.problem import Problem, some_of
 from router.admin.status.traffic import Traffic
-from router.admin.status.trailing import MINUTE_S, NOW_S
-from router.admin.status.words import explain_error
+from router.admin.status.under_way import Census
+from router.admin.status.waits import of_waits
+from router.admin.status.words import explain_connection, explain_error
 from router.fleet.fleet import UNLISTED_MODEL
 from router.fleet.server import Server
 
 _TOO_FEW = 1.25  # what is needed includes headroom, and this much more uses it up
-_NAMES_SHOWN = 3
 _MOST_PROBLEMS = 40
 _LONGEST_CAUSE = 600
-# Shares of requests that need a person: for the callers' own mistakes, and for other failures.
-_MANY, _FEW = 0.1, 0.01
-
-
-class Problem(NamedTuple):
-    level: Level
-    subject: str
-    text: str
-    fix: str = ""
 
 
 def problems(
-    parts: Parts, conditions: Mapping[Server, list[Condition]], traffic: Traffic
+    parts: Parts,
+    conditions: Mapping[Server, list[Condition]],
+    traffic: Traffic,
+    engines: Engines,
+    census: Census,
 ) -> list[Problem]:
     found = [
         *_of_router(parts),
         *_of_replicas(conditions),
+        *of_waits(parts, census, traffic, engines),
         *_of_size(parts),
-        *_of_requests(traffic),
+        *of_failures(parts, traffic),
         *_of_redis(parts),
         *_of_models(parts),
     ]
@@ -42,22 +40,18 @@ def problems(
 
 
 def _of_router(parts: Parts) -> Iterator[Problem]:
-    tenants, config, queue = parts.decider.tenants, parts.edits.snapshot, parts.scheduler.queue
-    awaits_replicas = parts.decider.waiting.awaits_replicas
-    if awaits_replicas and (standby := queue.waiting_for("no_replica")):
-        text = f"{standby:,} requests wait for a model's first replica."
-        fix = "Check the autoscaler. `queue.wait_for_replica_s` bounds the wait."
-        yield Problem("warn", "Scaling from zero", text, fix)
-    elif not parts.fleet.servers:
-        level: Level = "note" if awaits_replicas else "bad"
+    tenants, config = parts.decider.tenants, parts.edits.snapshot
+    if not parts.fleet.servers:
+        level: Level = "note" if parts.decider.waiting.awaits_replicas else "bad"
         fix = "Check `replicas`, `dns` or `kubernetes`."
         yield Problem(level, "Discovery", "No replica has been found.", fix)
     elif all(server.is_drained for server in parts.fleet.servers.values()):
-        yield Problem("bad", "Replicas", "All of them are drained.", "Take one off `drain`.")
+        names = some_of(parts.fleet.servers)
+        yield Problem("bad", names, "Every replica is drained.", "Take one off `drain`.")
     for watch in parts.watches:
         if watch.problem:
             yield Problem(
-                "bad", "Kubernetes", watch.problem, "Check the settings under `kubernetes`."
+                "bad", watch.name, watch.problem, "Check the settings under `kubernetes`."
             )
         if watch.fails_open and parts.decider.tenants.are_configured:
             yield Problem("bad", watch.name, *explain_error(503, "fail_open"))
@@ -70,19 +64,15 @@ def _of_router(parts: Parts) -> Iterator[Problem]:
         fix = "Mend the file; it is read again when it changes." if config.problem else ""
         yield Problem("bad" if config.problem else "warn", "Config", text, fix)
     if config.warning:
-        yield Problem(
-            "note", "Keys", "Some are short enough to guess.", "Make new ones with `warmroute key`."
-        )
+        text = config.warning.rpartition(". `")[0] or config.warning
+        fix = "Make new ones with `warmroute key`."
+        yield Problem("note", "Keys", f"{text[0].upper()}{text[1:]}.", fix)
     if problem := tenants.signing_keys.problem:
         text = f"Only keys that were fetched earlier are in use, as {problem}."
         yield Problem("bad", "Sign-in", text, "Check the provider, and the settings under `oidc`.")
     if parts.usage_log and parts.usage_log.problem:
         text = f"It cannot be written: {parts.usage_log.problem}."
         yield Problem("bad", "Usage log", text, "Make room for `usage_log`, or mend its path.")
-    if queue.waiting_for("no_room") and (pressure := parts.scheduler.highest_pressure) > 1:
-        text = f"They need {pressure:.1f} times the caches' size, so some wait for their turn."
-        fix = "Add replicas or cache. `queue.max_hold_s` bounds the wait."
-        yield Problem("warn", "Conversations", text, fix)
 
 
 def _of_size(parts: Parts) -> Iterator[Problem]:
@@ -99,32 +89,20 @@ def _of_replicas(conditions: Mapping[Server, list[Condition]]) -> Iterator[Probl
             if condition.level != "note":
                 alike.setdefault(condition, []).append(server.name)
     for (level, _, text, fix), names in alike.items():
-        more = len(names) - _NAMES_SHOWN
-        subject = ", ".join(names[:_NAMES_SHOWN]) + f" and {more} more" * (more > 0)
-        yield Problem(level, subject, text, fix)
-
-
-def _of_requests(traffic: Traffic) -> Iterator[Problem]:
-    requests, newest = traffic.outcomes[MINUTE_S].totals.total(), traffic.outcomes[NOW_S].totals
-    for status, code, count in traffic.failures(MINUTE_S):
-        is_many = count >= _MANY * requests or newest[status, code] > _MANY * newest.total()
-        is_ours = status >= 500 or status == 429
-        if is_many or (is_ours and count >= _FEW * requests) or code == "router_fault":
-            subject = f"{count:,} of {requests:,} requests in the last minute got {status} {code}"
-            level: Level = "bad" if is_many and status >= 500 else "warn"
-            yield Problem(level, subject.rstrip(), *explain_error(status, code))
+        yield Problem(level, some_of(names), text, fix)
 
 
 def _of_redis(parts: Parts) -> Iterator[Problem]:
     sharing = parts.sharing
     if sharing and sharing.is_up is False:
         text = (
-            f"It is away ({sharing.problem.strip(' .')}). Requests are served, but routers do not share "
-            "what is cached or what tenants have used."
+            f"It is away ({explain_connection(sharing.problem)}). Requests are served, but routers "
+            "do not share what is cached, and each keeps to its last share of tenants' limits."
         )
         yield Problem("warn", "Redis", text, "Start it, or check `redis` and `redis_password`.")
     elif sharing and (differing := sharing.peers.differing):
-        text = f"{differing} of them fingerprint a model in another way, so hints are not shared."
+        models = some_of(sharing.peers.differing_models)
+        text = f"{differing} of them fingerprint {models} in another way, so hints are not shared."
         fix = "Give all routers the same `tokenizer` and `chat_template`."
         yield Problem("warn", "Other routers", text, fix)
 

@@ -3,32 +3,31 @@
 import pickle
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
-from typing import NamedTuple
 
+from router.admin.status.query import NAMES, Query, index_of, words_for
 from router.telemetry.record import Record
 
 # The admin port has no key, so what a caller has written, other than an id, is not kept.
 _LEFT_OUT = ("user", "unlisted_model", "limit_headers", "scores")
 _FIELDS = tuple(name for name in Record.__struct_fields__ if name not in _LEFT_OUT)
 _ROW = attrgetter(*_FIELDS)
-_SEARCHED = attrgetter("request_id", "tenant", "model", "alias", "replica", "error", "reason")
 _BATCH_OVERHEAD_BYTES = 200
 
 
-class _Batch(NamedTuple):
+@dataclass(slots=True)
+class _Batch:
     ended_at: float
     names: bytes  # every text that can be searched for, one a line
     packed: bytes
+    # The page repeats its search each second, and a batch can hold each word yet no match.
+    missed_by: Query | None = None
 
     @property
     def size(self) -> int:
         return len(self.names) + len(self.packed) + _BATCH_OVERHEAD_BYTES
-
-
-def matches(record: Record, text: str) -> bool:
-    return any(text in field for field in _SEARCHED(record))
 
 
 def _bytes(text: str) -> bytes:
@@ -45,7 +44,11 @@ class Archive:
     def add(self, records: Sequence[Record], now: float) -> None:
         batches = self._batches
         if records:
-            names = "\n".join(set(chain.from_iterable(map(_SEARCHED, records))))
+            names = index_of(
+                *map(attrgetter("request_id"), records),
+                *map(words_for, set(map(attrgetter("status"), records))),
+                *set(chain.from_iterable(map(NAMES, records))),
+            )
             batches.append(_Batch(now, _bytes(names), pickle.dumps(list(map(_ROW, records)))))
             self.bytes += batches[-1].size
         self.whole_since = max(self.whole_since, now - self._longest_s)
@@ -54,10 +57,14 @@ class Archive:
             self.bytes -= dropped.size
             self.whole_since = max(self.whole_since, dropped.ended_at)
 
-    def search(self, text: str) -> Iterator[list[Record]]:
-        """The matches in each batch, newest first. Only a batch that holds the text is unpacked."""
-        wanted = _bytes(text.partition("\n")[0])
-        for _, names, packed in reversed(self._batches.copy()):
-            rows = pickle.loads(packed) if wanted in names else ()
-            records = (Record(**dict(zip(_FIELDS, row, strict=True))) for row in reversed(rows))
-            yield [record for record in records if matches(record, text)]
+    def search(self, query: Query) -> Iterator[list[Record]]:
+        """The matches in each batch, newest first. Only a batch that holds the texts is unpacked."""
+        wanted = list(map(_bytes, query.texts))
+        for batch in reversed(self._batches.copy()):
+            found = []
+            if batch.missed_by != query and all(text in batch.names for text in wanted):
+                rows = reversed(pickle.loads(batch.packed))
+                records = (Record(**dict(zip(_FIELDS, row, strict=True))) for row in rows)
+                if not (found := list(filter(query.matches, records))):
+                    batch.missed_by = query
+            yield found

@@ -6,13 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from router.admin.status.backlogs import Backlog
 from router.admin.status.speeds import PrefillSpeed
 from router.admin.status.trailing import HISTORY_S, MINUTE_S, NOW_S, Windows, share
 from router.fleet.fleet import Fleet
 from router.fleet.metrics_page import SOURCES, EnginePage, MetricsPage, has_restarted
 from router.fleet.reuse import count_tokens, pages_of, prompt_and_cached
 from router.fleet.server import Server
-from router.routing.replica import DEFAULT_PREFILL_TOKENS_PER_S
+from router.routing.replica import DEFAULT_PREFILL_TOKENS_PER_S, Replica
 from router.telemetry.series import in_parts
 from router.trailing import Trailing
 
@@ -36,6 +37,7 @@ class Engines:
         self.counts = Windows[str](now, NOW_S, HISTORY_S)
         self.saved_by_model = Trailing[str](HISTORY_S, now)
         # By replica.
+        self.backlogs: dict[Replica, Backlog] = {}
         self.requests = Trailing[str](MINUTE_S, now)
         self.prompt_tokens = Trailing[str](NOW_S, now)
         self.cached_tokens = Trailing[str](NOW_S, now)
@@ -47,6 +49,12 @@ class Engines:
         """Takes in the latest scrapes, and yields where the loop should turn."""
         servers = self._fleet.servers.values()
         self._seen = {server: self._seen[server] for server in servers if server in self._seen}
+        server_of = self._fleet.server_of
+        self.backlogs = {
+            r: backlog
+            for r, backlog in self.backlogs.items()
+            if r in server_of and server_of[r].is_scraped and server_of[r].is_live
+        }
         splits = any(server.endpoint.role == "prefill" for server in servers)
         for some in in_parts(servers, samples_each=8):
             self._sample(some, splits, time.monotonic())
@@ -133,6 +141,10 @@ class Engines:
             if is_new and now < seen_at + MINUTE_S:
                 earlier = [] if has_restarted(old, page) else sorted(old.engines.items())
                 for rank, (replica, engine) in enumerate(pages_of(server)):
+                    backlog = self.backlogs.pop(replica, None)
+                    if engine.values["num_requests_waiting"]:
+                        self.backlogs[replica] = backlog = (earlier and backlog) or Backlog()
+                        backlog.observe(engine, now)
                     gains = _read(server, engine)
                     if rank < len(earlier):
                         gains -= _read(server, earlier[rank][1])

@@ -9,28 +9,28 @@ import logging
 import socket
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 from router.admin.status import tenants
 from router.admin.status.advice import problems
-from router.admin.status.archive import Archive, matches
+from router.admin.status.archive import Archive
 from router.admin.status.conditions import Condition, conditions_of
 from router.admin.status.engines import Engines, has_counters
 from router.admin.status.parts import Parts
 from router.admin.status.replicas import Group, by_model_and_role
-from router.admin.status.stories import story_of
+from router.admin.status.search import Search
 from router.admin.status.traffic import Traffic, failures_in
 from router.admin.status.trailing import HISTORY_S, NOW_S
+from router.admin.status.under_way import Census
 from router.fleet.server import Server
 from router.telemetry.series import in_parts
 
 log = logging.getLogger(__name__)
 
 TICK_S = 1.0
-MOST_FOUND = 20
 
 _POINT_EVERY_S = 2.0
 _RECORDS_PER_TURN = 250
@@ -68,18 +68,18 @@ class StatusPage:
         """One JSON object. `tenant` narrows its list of tenants."""
         yield from self._catch_up()
         parts, traffic, now = self._parts, self._traffic, time.monotonic()
+        yield from (census := Census()).take(parts, now)
         groups = by_model_and_role(parts.fleet)
         conditions: dict[Server, list[Condition]] = {}
         for some in in_parts(chain(*groups), samples_each=4):
             conditions |= {s: conditions_of(s, parts, now) for s in some}
             yield b""
-        yield b"{" + _members(self._summary(now))
-        yield b"," + _members(
-            {"problems": [p._asdict() for p in problems(parts, conditions, traffic)]}
-        )
-        names = tenants.busiest(parts.decider, traffic, query.get("tenant", ""))
+        yield b"{" + _members(self._summary(census, now))
+        found = problems(parts, conditions, traffic, self.engines, census)
+        yield b"," + _members({"problems": [problem._asdict() for problem in found]})
+        names = tenants.busiest(parts.decider, traffic, census, query.get("tenant", ""))
         yield b""
-        described = [tenants.describe_tenant(name, parts.decider, traffic) for name in names]
+        described = [tenants.describe_tenant(n, parts.decider, traffic, census) for n in names]
         yield b',%b,"groups":[' % _members({"tenants": described})
         for number, servers in enumerate(groups):
             group = Group(servers, parts.fleet, traffic, self.engines)
@@ -91,33 +91,27 @@ class StatusPage:
         yield b"]}"
 
     def requests(self, query: Mapping[str, str]) -> Iterator[bytes]:
-        """The newest requests whose id or names hold `q`; with `failed`, only those that failed."""
-        yield from self._catch_up()
+        """The requests that match `q`; with `failed`, only those that failed; with `exact`, by id."""
         text, only_failed = query.get("q", "").strip(), query.get("failed", "") not in ("", "0")
-        now, found = time.monotonic(), dict[tuple[str, float], dict[str, Any]]()
-        running = (
-            [r for r in self._parts.running() if matches(r, text)]
-            if text and not only_failed
-            else []
-        )
-        for record in running[: MOST_FOUND // 2]:
-            found[record.request_id, record.started_at] = story_of(record, now, is_running=True)
+        search = Search(self._parts, text, now := time.monotonic(), "exact" in query)
+        # In this order, a request that ends meanwhile is found twice rather than never.
+        if not only_failed:
+            yield from search.among_under_way()
+        yield from self._catch_up()
         archives = [self._failed] if only_failed else [self._finished, self._failed]
-        for records in chain(*(archive.search(text) for archive in archives)):
-            for record in records[: MOST_FOUND - len(found)]:
-                found[record.request_id, record.started_at] = story_of(record, now)
-            if len(found) >= MOST_FOUND:
-                break
-            yield b""
-        reach_s = round(now - archives[0].whole_since)
-        yield b"{%b}" % _members({"reach_s": reach_s, "requests": list(found.values())})
+        yield from search.among_ended(archives)
+        reach_s = max(0, round(now - archives[0].whole_since))
+        yield b"{%b}" % _members({"reach_s": reach_s, **search.answer()})
 
     async def _tick(self) -> None:
         for _ in self._catch_up():
             await self._parts.fleet.pacer.turn("chores")
         now = time.monotonic()
         if not self._points or now > self._points[-1][0] + _POINT_EVERY_S - TICK_S / 2:
-            self._points.append((now, _CHARTED(self._figures(NOW_S) | self._levels())))
+            for _ in (census := Census()).take(self._parts, now):
+                await self._parts.fleet.pacer.turn("chores")
+            figures = self._figures(NOW_S, census.tokenless_s)
+            self._points.append((now, _CHARTED(figures | self._levels())))
 
     def _catch_up(self) -> Iterator[bytes]:
         """Takes in what has happened since the last call, and yields where the loop should turn."""
@@ -129,13 +123,14 @@ class StatusPage:
             self._finished.add(records, now)
             self._failed.add(failures_in(records), now)
             yield b""
+        self._traffic.add_under_way(self._parts.decider.reporter.under_way, time.monotonic())
         yield from self.engines.sample_in_parts()
 
     def _is_probed(self, server: Server) -> bool:
         return self._parts.decider.tenants.are_configured and not server.canary_has_run
 
-    def _figures(self, seconds: float) -> dict[str, Any]:
-        return self._traffic.figures(seconds) | self.engines.figures(seconds)
+    def _figures(self, seconds: float, tokenless_s: Iterable[float] = ()) -> dict[str, Any]:
+        return self._traffic.figures(seconds, tokenless_s) | self.engines.figures(seconds)
 
     def _levels(self) -> dict[str, Any]:
         parts, servers = self._parts, self._parts.fleet.servers.values()
@@ -149,11 +144,11 @@ class StatusPage:
             "held": held if parts.scheduler.may_hold else None,
         }
 
-    def _summary(self, now: float) -> dict[str, Any]:
+    def _summary(self, census: Census, now: float) -> dict[str, Any]:
         parts, traffic, sharing = self._parts, self._traffic, self._parts.sharing
         scheduler, tenancy = parts.scheduler, parts.decider.tenants
         holds, protection = scheduler.may_hold, scheduler.placer.protection
-        levels, figures = self._levels(), self._figures(NOW_S)
+        levels, figures = self._levels(), self._figures(NOW_S, census.tokenless_s)
         times, points = zip(*self._points, (now, _CHARTED(figures | levels)), strict=True)
         history = dict(zip(_SERIES, zip(*points, strict=True), strict=True))
         return {
@@ -170,6 +165,11 @@ class StatusPage:
                 s.is_live and not has_counters(s) for s in parts.fleet.servers.values()
             ),
             **levels,
+            "under_way": {
+                state: {"requests": count, "longest_s": round(census.longest_s[state], 1)}
+                for state, count in census.states.items()
+            },
+            "engine_queued": sum(backlog.waiting for backlog in self.engines.backlogs.values()),
             "conversations": protection.conversations(now) if holds else None,
             "cache_pressure": round(scheduler.highest_pressure, 2) if holds else None,
             "now": figures,

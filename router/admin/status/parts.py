@@ -1,6 +1,6 @@
 """The parts of a router that the page and the gauges read."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,7 +11,6 @@ from router.fleet.discovery.kubernetes import Discovery
 from router.fleet.fleet import Fleet
 from router.hints.sharing import Sharing
 from router.routing.scheduler import Scheduler
-from router.telemetry.record import Record
 from router.telemetry.usage_log import UsageLog
 from router.tenancy.watcher import Snapshot
 
@@ -35,7 +34,6 @@ class Parts:
     usage_log: UsageLog | None
     edits: _Edits
     why_unready: Callable[[], str]
-    running: Callable[[], Iterable[Record]]  # the requests that are at a replica
 
     @property
     def redis(self) -> str:

@@ -57,7 +57,14 @@ class Group:
             "state": found[0].label if found else "up",
             "notes": notes,
         }
-        return [state | self._figures(server, replica) for replica in server.replicas]
+        return [
+            state | self._backlog(replica) | self._figures(server, replica)
+            for replica in server.replicas
+        ]
+
+    def _backlog(self, replica: Replica) -> dict[str, Any]:
+        backlog = self._engines.backlogs.get(replica)
+        return {"waiting": backlog.waiting, "wait_s": round(backlog.wait_s)} if backlog else {}
 
     def _figures(self, server: Server, replica: Replica) -> dict[str, Any]:
         name, engines = replica.name, self._engines

@@ -1,31 +1,75 @@
 """One request as the page tells it: what happened when, and why."""
 
+import math
 from typing import Any
 
 from router.admin.status import words
+from router.admin.status.problem import plural
 from router.admin.status.traffic import is_failure
+from router.admin.status.under_way import IN_ROUTER, STATES, Stage
+from router.fleet.fleet import UNLISTED_MODEL
+from router.routing.job import Job
 from router.telemetry.record import CLIENT_GONE, Record
 from router.telemetry.reporter import fields_of
 
+_NOT_LOADED = "The router asked {} in case the name was an adapter that is loaded on demand."
 
-def story_of(record: Record, now: float, is_running: bool = False) -> dict[str, Any]:
+
+def story_of(record: Record, now: float) -> dict[str, Any]:
+    """For a request that has ended."""
+    story = _story(record, now, record.total_s, record.hold_s, record.queue_s)
+    if record.status == CLIENT_GONE:
+        when = "before the answer was complete" if record.replica else "before it was sent on"
+        story["outcome"] = f"The client hung up {when}."
+    elif is_failure(record.status):
+        story["outcome"], story["fix"] = words.explain_error(record.status, record.error)
+    if record.error == "model_not_found":
+        # Replicas may have been asked, but the request was never placed on one.
+        for name in ("model", "replica", "reason", "attempts", "costs", "predicted_cached"):
+            story.pop(name, None)
+        asked = len({replica for replica, _, _ in record.failed_attempts})
+        story["why"] = _NOT_LOADED.format(plural(asked, "replica")) if asked else ""
+    return story
+
+
+def story_so_far(record: Record, now: float, stage: Stage, job: Job | None) -> dict[str, Any]:
+    """`job` is the request's place in the line, whose times are not yet in its record."""
+    hold_s, queue_s = (job.held_s, job.queued_s) if job else (record.hold_s, record.queue_s)
+    if job and job.waits_for == "no_room":
+        hold_s = (hold_s or 0) + max(0, now - job.since)
+    elif job and job.waits_for:
+        queue_s = (queue_s or 0) + max(0, now - job.since)
+    story = _story(record, now, max(0, now - record.started_at), hold_s, queue_s)
+    story |= {"status": None, "state": STATES[stage], "outcome": words.STAGES[stage]}
+    if stage in IN_ROUTER:
+        story["waits_for"] = stage
+        story["outcome"] += f" It has waited {(hold_s or 0) + (queue_s or 0):,.0f} s."
+        if job and job.expires_at < math.inf:
+            then = "goes on without room" if stage == "no_room" else "is refused"
+            story["why"] = (
+                f"Unless its turn comes, it {then} in {max(0, job.expires_at - now):,.0f} s."
+            )
+    return story
+
+
+def _story(
+    record: Record, now: float, total_s: float, hold_s: float | None, queue_s: float | None
+) -> dict[str, Any]:
     """The log line's fields, and more."""
-    age_s = now - record.started_at
-    total_s = age_s if is_running else record.total_s
     story = fields_of(record) | {
-        "age_s": round(age_s, 1),
+        "route": record.path or record.route,
+        "age_s": round(now - record.started_at, 1),
         "key": f"{record.request_id} {record.started_at:.6f}",  # a caller may reuse an id
         "total_ms": round(1000 * total_s, 1),
         "output_tokens": record.output or None,
         "why": _why(record),
-        "timeline": _timeline(record, total_s),
+        "timeline": _timeline(record, total_s, hold_s, queue_s),
     }
-    if is_running:
-        story |= {"status": None, "outcome": "It is still running."}
-    elif record.status == CLIENT_GONE:
-        story["outcome"] = "The client hung up before the answer was complete."
-    elif is_failure(record.status):
-        story["outcome"], story["fix"] = words.explain_error(record.status, record.error)
+    for name, seconds in (("hold_ms", hold_s), ("queue_ms", queue_s)):
+        if seconds is not None:
+            story[name] = round(1000 * seconds, 1)
+    if record.model == UNLISTED_MODEL:
+        story["model"] = "one that no replica lists"
     return story
 
 
@@ -40,14 +84,16 @@ def _why(record: Record) -> str:
     return " ".join(filter(None, why))
 
 
-def _timeline(record: Record, total_s: float) -> list[dict[str, Any]]:
+def _timeline(
+    record: Record, total_s: float, hold_s: float | None, queue_s: float | None
+) -> list[dict[str, Any]]:
     """The time to upload the body is not measured, so it falls in the wait for the answer."""
     ends: list[tuple[float, str, str]] = []
     spent_s = 0.0
     for seconds, kind, text in (
         (record.routing_s, "router", "Read and routed"),
-        (record.hold_s, "wait", "Held until a cache had room"),
-        (record.queue_s, "wait", "Queued in the router"),
+        (hold_s, "wait", "Held for room in a cache"),
+        (queue_s, "wait", "Queued in the router"),
     ):
         if seconds is not None:
             ends.append((spent_s := spent_s + seconds, kind, text))

@@ -1,5 +1,22 @@
 """The router's reasons and error codes in plain words."""
 
+import os
+import re
+
+from router.fleet.fleet import UNLISTED_MODEL
+
+_CONNECT_CALL = re.compile(r"(?:Error|Errno) (\d{1,3})\b.*Connect call failed.*")
+
+# Why a request has not ended.
+STAGES = {
+    "no_replica": "It is queued, since no replica of its model is up.",
+    "saturated": "It is queued, since every replica that could take it is saturated.",
+    "no_room": "It is held until a replica's cache has room for its conversation.",
+    "first_token": "It is at its replica, and has had no token yet.",
+    "reading": "The router is still reading it.",
+    "answering": "It is still running.",
+}
+
 REASONS = {
     "warm": "This replica had its prompt cached, and no other had more of it.",
     "overload": "The replica that held its prompt was so busy that computing it here was quicker.",
@@ -8,7 +25,7 @@ REASONS = {
     "no_prefix": "It had no prompt long enough to match, so it was placed by load.",
     "pinned": "It refers to a stored response, which only this replica has.",
     "admitted": "Its conversation had just been given room in this replica's cache.",
-    "overdue": "It could not be held any longer, so it went on without room in a cache.",
+    "overdue": "No cache had room by the end of its hold, so it went on without.",
     "round_robin": "The policy is round-robin, and it was this replica's turn.",
 }
 
@@ -87,6 +104,17 @@ ERRORS = {
     "router_exhausted": ("The router ran out of open files.", "Raise its `ulimit -n`, or add routers."),
     "shutting_down": ("The router was shutting down.", "Raise `shutdown.deadline_s` to let requests finish."),
 }  # fmt: skip
+
+
+def model_name(model: str) -> str:
+    """A name that no replica lists is the caller's own text, so it is never kept."""
+    return "A model that no replica lists" if model in ("", UNLISTED_MODEL) else model
+
+
+def explain_connection(cause: str) -> str:
+    """asyncio says "Connect call failed" whatever went wrong, and only the number tells."""
+    found = _CONNECT_CALL.search(cause)
+    return os.strerror(int(found[1])).lower() if found else cause.strip(" .")
 
 
 def explain_attempt(replica: str, cause: str) -> str:

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import random
 import re
 import time
@@ -263,6 +264,8 @@ class Monitor:
             raise ProbeFailed(f"its certificate is refused ({cause}); see upstream_tls") from None
         except aiohttp.ClientConnectorError as error:
             cause = f"cannot connect: {error.os_error.strerror or error}"
+            if "Connect call failed" in cause and error.errno:  # asyncio's words for every errno
+                cause = f"cannot connect: {os.strerror(error.errno).lower()}"
             raise ProbeFailed(cause, is_conclusive=not shortage_in(error.os_error)) from None
         except aiohttp.ClientError as error:
             raise ProbeFailed(f"{path} failed: {type(error).__name__}") from None

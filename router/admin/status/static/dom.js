@@ -62,6 +62,8 @@ function patch(old, node) {
 /** The router's own advice, whose settings stand in backticks. */
 export const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
 
+export const searchLink = (text, content, tabindex) => h("a.search", { href: `#${new URLSearchParams({ request: text })}`, tabindex }, content);
+
 /** Each column is `[title, class, cell]`. On a narrow screen a row is a card, and `data-title` labels its cells. */
 export function table(className, columns, rows, keyOfRow) {
   const cell = ([title, kind, content], row) => h(`td.${kind}`, { "data-title": [title].flat()[0] }, content(row));

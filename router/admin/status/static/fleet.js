@@ -2,7 +2,7 @@
 
 import { bar } from "./charts.js";
 import { draw, h, table, withCode } from "./dom.js";
-import { NONE, count, percent, plural, short, wholePercent } from "./format.js";
+import { NONE, count, percent, plural, short, span, wholePercent } from "./format.js";
 
 const ROWS_SHOWN = 12;
 const ROWS_MORE = 50; // hundreds of rows at once would make every redraw slow
@@ -11,6 +11,8 @@ const ROLES = { prefill: "prefill", decode: "decode" };
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 const meter = (share, tone, text) => h("div.meter", h("span", text), share != null && bar(share, tone));
+
+const backlog = ({ waiting, wait_s }) => wait_s >= 2 && h("p", `${count(waiting)} in its own queue, where waits are over ${span(wait_s)}.`);
 
 /** The rows to show, and a button for more. `expanded` has the number that was asked for, by key. */
 function paged(rows, key, expanded) {
@@ -38,7 +40,7 @@ function groupCard(group, rows, expanded, splitAbove) {
   if (group.replicas.length > ROWS_SHOWN) facts.push("a square each, stronger where it takes more requests");
   if (group.role === "prefill") facts.push(`for prompts with over ${count(splitAbove)} uncached tokens`);
   const columns = [
-    ["Replica", "name", (r) => [h("b", r.name), r.notes.map((note) => h("p", note)), r.failed_attempts > 0 && h("p", `${plural(r.failed_attempts, "attempt")} failed here in the last minute.`)]],
+    ["Replica", "name", (r) => [h("b", r.name), r.notes.map((note) => h("p", note)), backlog(r), r.failed_attempts > 0 && h("p", `${plural(r.failed_attempts, "attempt")} failed here in the last minute.`)]],
     ["State", "state", (r) => h(`span.pill.${r.level}`, r.state)],
     [["Share of requests", `${scope} · last minute`], "wide", (r) => meter(r.share && r.share / busiest, "calm", percent(r.share))],
     [["Token reuse", "fleet · last 15 s"], "wide", (r) => meter(r.token_reuse, "warm", percent(r.token_reuse))],
@@ -77,17 +79,28 @@ function map(replicas, busiest) {
   return h("div.map", { "aria-hidden": true }, replicas.toSorted((a, b) => byName(a.name, b.name)).map(square));
 }
 
-const limit = ({ used, most, unit }) =>
-  h("div.meter", bar(used / most, used >= 0.9 * most ? "warn" : "plain"), h("span", `${short(used)} of ${short(most)} ${unit}`));
+const limit = ({ used, most, unit, refused }) =>
+  h(
+    "div.meter",
+    bar(used / most, refused ? "bad" : used >= 0.9 * most ? "warn" : "plain"),
+    h("span", `${short(used)} of ${short(most)} ${unit}`, refused > 0 && h("span.bad", ` · ${short(refused)} refused`)),
+  );
+
+const LIMITS_COUNT = {
+  up: "Limits by the minute count all routers.",
+  away: "Redis is away, so limits by the minute miss what other routers have used since, and this router keeps to its last share.",
+  off: "With no Redis, each router counts limits by itself.",
+};
 
 const TENANT_COLUMNS = [
   ["Tenant", "name", (t) => [h("b", t.name), t.priority && t.priority !== "normal" && h("span.tag", `${t.priority} priority`)]],
   ["Requests", "number", (t) => count(t.requests)],
   ["Failed", "number", (t) => h(t.failed ? "span.bad" : "span", count(t.failed))],
+  ["Waiting now", "number", (t) => count(t.waiting)],
   ["Prompt tokens", "number", (t) => short(t.prompt_tokens)],
   ["Output tokens", "number", (t) => short(t.output_tokens)],
   ["Token reuse", "wide", (t) => meter(t.token_reuse, "warm", percent(t.token_reuse))],
-  ["Limits", "limits", (t) => (t.limits.length ? t.limits.map(limit) : h("span.faint", "None"))],
+  ["Limits", "limits", (t) => (t.limits.length ? t.limits.map(limit) : h("span.faint.none", "None"))],
 ];
 
 export function drawTenants(status, filter, expanded) {
@@ -98,12 +111,12 @@ export function drawTenants(status, filter, expanded) {
   }
   if (!tenants.length) return draw("tenants", h("p.card.empty", filter ? "No tenant matches." : "No tenant has called."));
   const [shown, button] = paged(tenants, "tenants", expanded);
-  const which = shown.length < total && !filter ? `The ${shown.length} busiest of ${count(total)}. ` : "";
+  const which = shown.length < total && !filter ? `${shown.length} of ${count(total)}: those with failures first, then the busiest. ` : "";
   draw(
     "tenants",
     h(
       "div.card.group",
-      h("div.title", h("span.faint", `${which}This router's last minute. Limits by the minute count all routers.`)),
+      h("div.title", h("span.faint", `${which}This router's last minute. ${LIMITS_COUNT[status.redis]}`)),
       table("rows", TENANT_COLUMNS, shown, (tenant) => tenant.name),
       button,
     ),

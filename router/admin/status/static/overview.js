@@ -1,12 +1,13 @@
 // The top of the page: the router's state, what needs a person, and the last minutes.
 
 import { chart } from "./charts.js";
-import { draw, h, table, withCode } from "./dom.js";
+import { draw, h, searchLink, table, withCode } from "./dom.js";
 import { NONE, count, duration, milliseconds, percent, plural, short, span } from "./format.js";
 
 const FLEET = "fleet";
 const ROUTER = "this router";
 const PROBLEMS_SHOWN = 4;
+const SLOW_START_MS = 10_000;
 
 const STATES = { closed: "up but closed to tenants", unproved: "not yet open to tenants", "no metrics": "without metrics", "no key": "wanting a key" };
 const SOURCES = { gpu: "GPU", cpu: "CPU", disk: "disk", peer: "peers", other: "a KV store" };
@@ -37,12 +38,13 @@ export function drawState(tone, text) {
 }
 
 function drawProblems(problems) {
-  const item = ({ level, subject, text, fix }) =>
+  const item = ({ level, subject, text, fix, search }) =>
     h(
       `div.problem.${level}`,
-      { "data-key": `${text}${subject.replace(/[\d,]+ of [\d,]+/, "")}` },
+      // Without its figures, an entry keeps its place from one redraw to the next.
+      { "data-key": `${subject}${text}`.replace(/\d[\d,.]*/g, "") },
       h("b", subject),
-      h("p", text, " ", h("span.fix", withCode(fix))),
+      h("p", text, " ", h("span.fix", withCode(fix)), search && [" ", searchLink(search, "Show requests")]),
     );
   const rest = problems.slice(PROBLEMS_SHOWN);
   draw(
@@ -108,11 +110,13 @@ function firstToken(status) {
   const without =
     earlier != null ? `p50 ${milliseconds(earlier)} over ${lately(status)}`
     : wait != null ? `No streams; engines took ${milliseconds(wait)} on average`
+    : status.under_way.waiting ? "No stream has had a token yet"
     : "No streams yet";
+  const atLeast = (rank) => (status.now.first_token_at_least.includes(`first_token_p${rank}_ms`) ? "≥\u00a0" : "");
   return {
     id: "first-token", title: "First token", scope: ROUTER, window: now(status), explained: true,
-    value: milliseconds(p50), unit: "p50",
-    note: p50 == null ? without : [h("span.key"), `p90\u00a0${milliseconds(p90)} · p99\u00a0${milliseconds(p99)}`],
+    value: atLeast(50) + milliseconds(p50), unit: "p50", tone: p90 >= SLOW_START_MS ? "warn" : "calm",
+    note: p50 == null ? without : [h("span.key"), `p90\u00a0${atLeast(90)}${milliseconds(p90)} · p99\u00a0${atLeast(99)}${milliseconds(p99)}`],
     series: ["first_token_p50_ms", "first_token_p90_ms"], format: milliseconds, top: 1,
   };
 }
@@ -145,10 +149,18 @@ function savings(status) {
   };
 }
 
+const longest = (status, state) => status.under_way[state] && `Longest wait ${duration(status.under_way[state].longest_s)}`;
+const joined = (...notes) => notes.filter(Boolean).join(" · ");
+
 const queue = (status) => ({
   id: "queue", title: "Queue", scope: ROUTER, window: "now",
-  value: count(status.queued), unit: "waiting",
-  note: status.queued_tokens ? `${short(status.queued_tokens)} tokens to compute` : status.queued ? "For a replica to start or have room" : "No request waits for a replica",
+  value: count(status.queued), unit: "queued",
+  note:
+    joined(
+      longest(status, "queued"),
+      status.queued_tokens > 0 && status.queued > 0 && `${short(status.queued_tokens)} tokens to compute`,
+      status.engine_queued > 0 && `${count(status.engine_queued)} in the replicas' own queues`,
+    ) || "No request is queued",
   tone: status.queued ? "warn" : "calm",
   series: ["queued"], format: count, top: 5,
 });
@@ -156,7 +168,7 @@ const queue = (status) => ({
 const conversations = (status) => ({
   id: "held", title: "Conversations", scope: ROUTER, window: "now",
   value: count(status.held), unit: "held",
-  note: status.held == null ? "Holding is off" : `Fleet: ${count(status.conversations)} running, in ${percent(status.cache_pressure)} of its cache`,
+  note: status.held == null ? "Holding is off" : joined(longest(status, "held"), `Fleet: ${count(status.conversations)} running, in ${percent(status.cache_pressure)} of its cache`),
   tone: status.held ? "warn" : "calm",
   series: ["held"], format: count, top: 5,
 });

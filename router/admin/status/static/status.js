@@ -16,6 +16,8 @@ const expanded = new Map();
 let status;
 let answeredAt;
 let pointer;
+let listed = [];
+let isUnanswered = false; // a new search, which a refresh may overtake
 let searches = 0;
 
 async function ask(path, query) {
@@ -65,25 +67,48 @@ async function refresh() {
   drawTiles(status, pointer);
   drawDecisions(status);
   drawTables();
-  if (!isReading()) findRequests(false);
+  findRequests(false);
 }
 
-/** The list stands still while someone is using it. A lone match is kept current, since it may be running. */
+/** No row comes or goes while someone is using the list. */
 function isReading() {
   const list = byId("requests");
   const selection = getSelection();
   if (!selection.isCollapsed && list.contains(selection.anchorNode)) return true;
-  if (search.value.trim() && list.querySelectorAll("details").length <= 1) return false;
   return list.matches(":has([open], :focus-visible)") || (list.matches(":hover") && matchMedia("(hover)").matches && !!list.querySelector("details"));
+}
+
+async function askForRequests(query) {
+  const found = await ask("requests", query).catch(() => null);
+  for (const request of found?.requests ?? []) {
+    request.arrivedAt = listed.find(({ key }) => key === request.key)?.arrivedAt ?? Date.now() - 1000 * request.age_s;
+  }
+  return found;
+}
+
+/** The same rows, brought up to date. One that was under way may have left the answer, and is then asked for by its id. */
+async function updated(fresh) {
+  const current = async (old) => {
+    const isSame = ({ key }) => key === old.key;
+    if (!old.state) return old;
+    return fresh.find(isSame) ?? (await askForRequests({ q: old.id, exact: 1 }))?.requests.find(isSame) ?? old;
+  };
+  return Promise.all(listed.map(current));
 }
 
 async function findRequests(isAsked) {
   const number = ++searches;
   const query = { q: search.value.trim(), failed: Number(onlyFailed.checked) };
-  const found = await ask("requests", query).catch(() => null);
-  if (!found || number !== searches || (!isAsked && isReading())) return;
-  const isNew = isAsked || !byId("requests").querySelector("details");
-  drawRequests({ ...found, askedAt: Date.now() }, Boolean(query.q || query.failed), Boolean(query.q) && isNew);
+  isUnanswered ||= isAsked;
+  const found = await askForRequests(query);
+  if (!found || number !== searches) return;
+  const isNew = isUnanswered || !listed.length;
+  const requests = !isNew && isReading() ? await updated(found.requests) : found.requests;
+  if (number !== searches) return;
+  const [first] = requests;
+  const isWanted = query.q && isNew && (requests.length === 1 || first?.id === query.q);
+  [listed, isUnanswered] = [requests, false];
+  drawRequests({ ...found, requests }, Boolean(query.q || query.failed), isWanted ? first.key : null);
 }
 
 async function keepRefreshing() {
@@ -99,6 +124,7 @@ function followLink() {
   const id = new URLSearchParams(location.hash.slice(1)).get("request");
   if (id == null) return;
   search.value = id;
+  onlyFailed.checked = false;
   findRequests(true).then(() => search.scrollIntoView({ block: "start" }));
 }
 
@@ -126,6 +152,7 @@ addEventListener("keydown", (event) => {
 });
 addEventListener("click", ({ target }) => {
   const { method, group, rows, replica } = target.dataset;
+  if (target.closest("a.search")?.hash === location.hash) followLink();
   if (method != null) byId("method").showModal();
   if (replica != null) replicaFilter.value = replica;
   if (group != null) expanded.set(group, Number(rows));
