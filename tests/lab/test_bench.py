@@ -11,6 +11,7 @@ from router.lab.bench.client import Result
 from router.lab.bench.compare import Comparison
 from router.lab.bench.counters import Counters, EngineFigures
 from router.lab.bench.figures import cautions
+from router.lab.bench.reasons import reason_in
 from router.lab.bench.report import plots, render_report
 from router.lab.bench.run_file import Manifest, Run
 from router.lab.bench.runner import Options, run_bench
@@ -245,6 +246,29 @@ def test_a_run_that_leaves_requests_unanswered_does_not_look_best(tmp_path):
     )
     for shown in (result.stdout, (tmp_path / "report").read_text()):
         assert "6 of 50 requests failed (6 with TimeoutError)" in shown
+
+
+@pytest.mark.parametrize("old_failed", [50, pytest.param(0, marks=pytest.mark.slow)])
+def test_runs_in_which_every_request_failed_still_get_a_report(tmp_path, old_failed):
+    old = run_of("old", None if old_failed else 1, error="http 404", failed=old_failed)
+    new = run_of("new", None, error="http 503", failed=50)
+    result = compare(tmp_path, old, new, options=("--html", tmp_path / "report"))
+    page = (tmp_path / "report").read_text()
+    assert result.exit_code == 1 and ">REJECTED<" in page and "50 with http 503" in page
+
+
+async def test_a_bench_of_a_router_asks_it_for_no_metrics_and_tells_why_it_is_refused(stack):
+    router = await stack.router([await stack.replica()])
+    options = QUICK | {"requests": 2, "fleet_cache_tokens": 1000, "warm_up": 1}
+    await run_bench(Options(router.url, **options))
+    assert await router.metric("errors_total") == 0
+    with pytest.raises(ConfigError, match=r"http 404\. The model `other` does not exist"):
+        await run_bench(Options(router.url, model="other", **options))
+
+
+def test_a_servers_reason_is_one_short_line_without_the_key():
+    body = json.dumps({"error": {"message": "Bad key\n\x1bsk-1" + "x" * 999}}).encode()
+    assert reason_in(body, ["sk-1", ""]) == "Bad key …" + "x" * 191 + "…"
 
 
 def test_a_run_that_answers_beats_a_baseline_that_did_not():

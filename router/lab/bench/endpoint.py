@@ -7,7 +7,8 @@ from typing import Any
 import aiohttp
 
 from router.config.base import ConfigError
-from router.lab.bench.client import bearer
+from router.lab.bench.client import CHAT, ScheduledRequest, bearer
+from router.lab.bench.reasons import reason_in
 
 
 async def fleet_view(
@@ -43,6 +44,25 @@ async def replicas_serving(
             "Name the replicas that serve it with --replica."
         )
     return urls
+
+
+async def with_counters(http: aiohttp.ClientSession, urls: Sequence[str]) -> list[str]:
+    """A router's API port has no `/metrics`, and would count each poll as a failed request."""
+    versions = await asyncio.gather(*(get_json(http, f"{url}/version") for url in urls))
+    return [url for url, found in zip(urls, versions, strict=True) if "warmroute" not in found]
+
+
+async def why_refused(
+    http: aiohttp.ClientSession, url: str, request: ScheduledRequest, keys: Sequence[str]
+) -> str:
+    """Sends the request again for the server's reason, since results keep no text."""
+    body = request.body()
+    try:
+        async with http.post(url + CHAT, json=body, headers=request.headers) as reply:
+            refusal = await reply.read() if reply.status != 200 else b""
+    except (aiohttp.ClientError, TimeoutError):
+        return ""
+    return reason_in(refusal, (*keys, body.get("cache_salt", "")))
 
 
 async def get_json(

@@ -88,6 +88,12 @@ def _first_token_times(comparison: Comparison, spread: Axes, timeline: Axes) -> 
         spread.step(times, shares, where="post", color=colour, label=name, linewidth=2)
         shown = points[:: 1 + len(points) // 1500]
         timeline.scatter([at for at, _ in shown], [ms for _, ms in shown], 7, colour, alpha=0.55)
+    if not any(len(line.get_xydata()) for line in spread.lines):  # type: ignore[arg-type]
+        # A log scale cannot be fitted to no points.
+        spread.set_xlim(1, 1000)
+        timeline.set_ylim(1, 1000)
+        for axes in (spread, timeline):
+            axes.text(0.5, 0.5, "No request was answered", ha="center", transform=axes.transAxes)
     spread.set(
         title="Requests with a first token by then, %", xlabel="ms", xscale="log", ylim=(0, 102)
     )

@@ -16,7 +16,13 @@ from router.fleet.tokenizers.files import TokenizerMissing, find_tokenizer
 from router.lab.bench import client, schedule
 from router.lab.bench.agents import play_agents, sdk_turns
 from router.lab.bench.counters import Counters
-from router.lab.bench.endpoint import fleet_view, get_json, replicas_serving
+from router.lab.bench.endpoint import (
+    fleet_view,
+    get_json,
+    replicas_serving,
+    why_refused,
+    with_counters,
+)
 from router.lab.bench.run_file import FORMAT, Manifest, Run
 from router.lab.bench.summary import Summary, summarise
 from router.lab.display import progress
@@ -96,11 +102,13 @@ async def run_bench(options: Options) -> Run:
         warm_up = await _unmeasured(http, options.url, "warming up", unrelated)
         if warm_up and sum(warm_up.failures.values()) == warm_up.requests:
             causes = ", ".join(warm_up.failures)
+            if any(cause.startswith("http") for cause in warm_up.failures):
+                causes += f". {await why_refused(http, options.url, unrelated[0], options.keys)}"
             raise ConfigError(f"{options.url} failed every warm-up request: {causes}")
         is_warm = options.case == "warm"
         priming = await _unmeasured(http, options.url, "priming", primers if is_warm else [])
         prefillers = {r["url"] for r in view.get("replicas", ()) if r.get("role") == "prefill"}
-        counters = Counters(http, replicas, prefillers)
+        counters = Counters(http, await with_counters(http, replicas), prefillers)
         agents, urls = None, [options.url]
         with progress("measuring", manifest.requests or None) as advance:
             async with counters.counting():
@@ -196,7 +204,7 @@ async def _describe(
         requests=0,
         window_s=0,
     )
-    counters = Counters(http, replicas)
+    counters = Counters(http, await with_counters(http, replicas))
     await counters.poll()
     engines = [engine for page in counters.pages.values() for engine in page.engines.values()]
     if len(counters.pages) == len(replicas):
