@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import figures
-import panel  # noqa: F401 - it adds itself to the web UI
+import panel  # noqa: F401 - it adds itself and the verdict to the web UI and the report
 import requests
+import waiting
 from gevent import GreenletExit, get_hub
 from locust import User, constant_throughput, events, task
 from locust.exception import StopUser
@@ -21,6 +23,7 @@ from router.config.base import ConfigError
 from router.config.settings import base_url
 from router.lab.bench import client
 from router.lab.bench.client import Result, StreamReading, bearer, streaming
+from router.lab.bench.reasons import reason_in
 from router.lab.bench.schedule import schedule_of
 from router.lab.traces.reading import read_trace
 from router.lab.workloads.generators import WORKLOADS, Planned, Size
@@ -28,7 +31,7 @@ from router.prompt.chain import digest
 
 FRESH = "fresh"
 
-_LEAST_PATIENCE_S = 10
+_NUMBERS = re.compile(r"\d[\d,.]*")
 
 
 @events.init_command_line_parser.add_listener
@@ -60,6 +63,7 @@ class Source:
         self._salt = options.run_salt
         self._keys = [key.strip() for key in options.api_keys.split(",") if key.strip()]
         self._tenant_keys: dict[str, str] = {}
+        self._reasons: dict[str, str] = {}
         self._model = options.model or self._chat_model(user.url)
         # Workers take every n-th user of one seeded workload, so together they play it once.
         worker, workers = max(0, runner.worker_index), options.run_workers
@@ -77,10 +81,20 @@ class Source:
         (scheduled,) = schedule_of([request], self._model, self._salt, self._tenant_keys)
         return streaming(scheduled.body()), scheduled.headers
 
+    def refusal(self, what: str, body: bytes) -> str:
+        """Locust gives each text a row, so the first stands for those that differ only in numbers."""
+        reason = reason_in(body, (*self._keys, self._salt))
+        return ": ".join(
+            filter(None, (what, self._reasons.setdefault(_NUMBERS.sub("", reason), reason)))
+        )
+
     def _chat_model(self, url: str) -> str:
         headers = bearer(self._keys[0] if self._keys else None)
         reply = requests.get(f"{url}/v1/models", headers=headers, timeout=10)
-        reply.raise_for_status()
+        if reply.status_code != 200:
+            raise ConfigError(
+                self.refusal(f"http {reply.status_code} for /v1/models", reply.content)
+            )
         names = [str(card["id"]) for card in reply.json()["data"]]
         for name in names[: client.MODELS_TRIED] if len(names) > 1 else ():
             body = client.greeting(name)
@@ -133,32 +147,48 @@ class WorkloadUser(User):
 
     @task
     def chat(self) -> None:
-        body, headers = _sources[self.workload].next()
-        result = Result(0)
-        reading, began, size = StreamReading(result), time.perf_counter(), 0
+        with waiting.under_way(self.workload, Result(0)) as request:
+            size = self._stream(_sources[self.workload], request)
+        figures.report(self.environment, self.workload, request.result, size)
+
+    def _stream(self, source: Source, request: waiting.Open) -> int:
+        """Gives the reply's size in bytes."""
+        (body, headers), result, size = source.next(), request.result, 0
+        reading = StreamReading(result)
+        request.heard_at = began = time.perf_counter()
         try:
             with self._http.post(
                 self.url + client.CHAT, json=body, headers=headers, stream=True, timeout=300
             ) as reply:
                 if reply.status_code != 200:
-                    result.error = f"http {reply.status_code}"
-                for line in reply.iter_lines(chunk_size=None):
+                    result.error = source.refusal(f"http {reply.status_code}", reply.content)
+                for line in () if result.error else reply.iter_lines(chunk_size=None):
                     size += len(line) + 1
                     reading.feed(line, time.perf_counter() - began)
+                    if result.error == "error event":
+                        result.error = source.refusal(result.error, line)
+                    # A keep-alive is no sign that the answer is coming.
+                    if result.first_token_s is not None and line.startswith(b"data:"):
+                        request.heard_at = time.perf_counter()
         except (requests.RequestException, ValueError) as error:
             result.error = type(error).__name__
         except GreenletExit:
-            self._report_if_unanswered(result, time.perf_counter() - began)
+            self._report_cut_off(request, time.perf_counter() - began)
             raise
         reading.end(time.perf_counter() - began)
-        figures.report(self.environment, self.workload, result, size)
+        return size
 
-    def _report_if_unanswered(self, result: Result, waited_s: float) -> None:
-        """Locust forgets the requests that a stop cuts off, so a hung one would never show."""
-        limit_s = self.environment.parsed_options.max_first_token_ms / 1000
-        if result.first_token_s is None and waited_s > max(_LEAST_PATIENCE_S, 2 * limit_s):
-            result.error, result.total_s = "no first token when the run stopped", waited_s
-            figures.report(self.environment, self.workload, result)
+    def _report_cut_off(self, request: waiting.Open, total_s: float) -> None:
+        """Locust forgets the requests that a stop cuts off, which are most often the slowest."""
+        environment, wait, result = self.environment, request.wait(), request.result
+        limit_ms = environment.parsed_options.max_first_token_ms
+        first_token_ms = 1000 * (result.first_token_s or total_s)
+        if 0 < limit_ms < first_token_ms:
+            environment.stats.get(self.workload, figures.FIRST_TOKEN).log(first_token_ms, 0)
+        if wait.silent_s > waiting.patience_s(environment):
+            what = "a stalled stream" if wait.has_token else "no first token"
+            result.error, result.total_s = f"{what} when the run stopped", total_s
+            figures.report(environment, self.workload, result)
 
 
 class Documents(WorkloadUser):

@@ -1,4 +1,4 @@
-"""Checks a run's numbers in the same way on the command line and in Locust's form."""
+"""Checks a run's numbers in the same way on the command line and in Locust's form, which keeps them."""
 
 import argparse
 import math
@@ -7,6 +7,7 @@ from typing import Any
 
 from flask import jsonify, request
 from locust import events
+from werkzeug.datastructures import ImmutableMultiDict
 
 _READERS: dict[str, Callable[[str], float]] = {}
 
@@ -44,3 +45,27 @@ def check_the_form(web_ui: Any = None, **_: Any) -> None:
 
     if web_ui:
         web_ui.app.before_request(refuse_bad_numbers)
+
+
+@events.init.add_listener
+def keep_the_form(environment: Any, web_ui: Any = None, **_: Any) -> None:
+    """Locust fills its form from the command line, so a reload would undo what was set in it."""
+    if not web_ui:
+        return
+    update = web_ui.update_template_args
+
+    def show_those_in_force() -> None:
+        update()
+        for name, option in web_ui.template_args["extra_options"].items():
+            value = getattr(environment.parsed_options, name)
+            option["default_value"] = "" if option["is_secret"] else value
+
+    def keep_the_keys() -> None:
+        """The page never gets the keys, so an empty field leaves them as they are."""
+        if request.form.get("api_keys") == "":
+            fields = request.form.items(multi=True)
+            request.form = ImmutableMultiDict([pair for pair in fields if pair[0] != "api_keys"])
+
+    web_ui.update_template_args = show_those_in_force
+    show_those_in_force()
+    web_ui.app.before_request(keep_the_keys)

@@ -14,7 +14,7 @@ from router.lab.engine.scheduler import EngineSpec
 from router.lab.workloads.generators import WORKLOADS
 from tests.rig import ROOT
 from tests.rig.browser import browser_page
-from tests.rig.stack import TOKEN, until
+from tests.rig.stack import TENANTS, TOKEN, open_stream, until
 
 pytestmark = pytest.mark.slow  # Locust needs an install of its own
 
@@ -213,3 +213,89 @@ async def test_its_page_weighs_reuse_by_tokens_and_charts_first_tokens(locust, s
         await page.get_by_role("button", name="Stop").click()
         missed = "This run: missed: 1 of 5 requests failed; token reuse is 7.3%, under 50%."
         await expect(page.locator("#verdict")).to_have_text(missed)
+
+
+@pytest.mark.system
+async def test_a_threshold_and_the_keys_outlast_a_reload_and_the_verdict_lists_them(locust, stack):
+    router = await stack.router([await stack.replica()], tenants=TENANTS)
+    options = ("-H", router.url, "--api-keys", "acme-key", "Unique")
+    async with web_ui(locust, *options) as url, browser_page() as page:
+        await page.goto(url)
+        assert "acme-key" not in await page.content()
+        await page.get_by_text("Custom parameters").click()
+        await page.locator("[name=minTokenReuse], [name=min_token_reuse]").fill("0.5")
+        await page.get_by_role("button", name="Start").click()
+        verdict = page.locator("#verdict")
+        missed = "missed: token reuse is 0.0%, under 50%."
+        await expect(verdict).to_have_text(f"So far: {missed}")
+        for opens, submits in (("Edit", "Update"), ("New", "Start")):
+            await page.reload()
+            await page.get_by_role("button", name=opens, exact=True).click()
+            async with page.expect_response("**/swarm"):
+                await page.get_by_role("button", name=submits).click()
+            await expect(verdict).to_have_text(f"So far: {missed}")
+            await page.get_by_role("button", name="Stop").click()
+            await expect(verdict).to_have_text(f"This run: {missed}")
+        checks = page.locator("#checks")
+        await expect(checks).to_contain_text("0.0% at least 50% missed", use_inner_text=True)
+        await expect(checks).to_contain_text("ms not set", use_inner_text=True)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("opening", "workers"), [(b": keep-alive\n\n", 1), (TOKEN, 0)])
+async def test_users_that_hang_show_before_the_stop(locust, stack, opening, workers):
+    async def hang(request):
+        await (await open_stream(request)).write(opening)
+        await asyncio.Event().wait()
+
+    replica, (port,) = await stack.replica(), processes.free_ports(1)
+    replica.fault = hang
+    options = ["-H", replica.url, "--autostart", "-u", 3, "-r", 3]
+    if workers:
+        options += ["--master", "--master-bind-host", "127.0.0.1", "--master-bind-port", port]
+        worker = locust("--worker", "--master-host", "127.0.0.1", "--master-port", port)
+        stack.enter_context(processes.child(worker))
+    async with web_ui(locust, *options, "Chat") as url, browser_page() as page:
+        await page.goto(url)
+        await expect(page.locator("#waiting")).to_contain_text("3 waiting for a token")
+        await expect(page.locator("#verdict")).to_contain_text("3 of 3 requests failed or are hung")
+        await page.get_by_role("button", name="Stop").click()
+        stopped = "This run: missed: 3 of 3 requests failed."
+        await expect(page.locator("#verdict")).to_have_text(stopped)
+
+
+async def test_slow_requests_that_the_stop_cuts_off_count_against_the_threshold(locust, stack):
+    async def slow_down(request):
+        if len(replica.seen) > 2:
+            await asyncio.Event().wait()
+        return web.Response(body=TOKEN + b'data: {"choices":[{"finish_reason":"stop"}]}\n\n')
+
+    replica = await stack.replica()
+    replica.fault = slow_down
+    options = ("--headless", "-u", 2, "-r", 2, "-t", "6s", "--max-first-token-ms", 2000, "Chat")
+    log = await asyncio.to_thread(run, locust("-H", replica.url, *options), 1)
+    assert "threshold missed: chat: p90 first token is" in log
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("model", "exit_code", "shown"),
+    [
+        (
+            "simulated",
+            0,
+            r"every threshold is met: Failed or hung requests: 0 of \d+ .*Token reuse",
+        ),
+        ("<b>x", 1, r"missed: .* failed with http 404: The model `<b>x` does not exist"),
+    ],
+)
+async def test_a_headless_report_has_the_verdict_and_the_servers_reason(
+    locust, tmp_path, model, exit_code, shown
+):
+    options = ("--headless", "-u", 2, "-t", "3s", "--model", model, "--html", tmp_path / "r.html")
+    log = await asyncio.to_thread(run, locust(*options, "Chat"), exit_code)
+    assert ("does not exist" in log) == bool(exit_code)
+    async with browser_page() as page:
+        await page.goto((tmp_path / "r.html").as_uri())
+        await expect(page.locator("#panel")).to_be_visible()
+        assert re.search(shown, " ".join((await page.locator("#panel").inner_text()).split()))
