@@ -213,15 +213,15 @@ def test_a_sweep_prints_its_best_as_a_config_that_loads(warmroute, tmp_path):
 
 @pytest.mark.parametrize(
     ("values", "advised", "said"),
-    [("4,8,16", 8, "which you have now"), ("4,16", 4, "not clearly ahead of miss_cost=16")],
+    [("4,8,16", {"routing": {"miss_cost": 8}}, "which you have now"), ("4,16", None, "no change")],
 )
 @pytest.mark.slow
-def test_a_sweep_that_ties_advises_the_setting_in_force(warmroute, values, advised, said):
+def test_a_sweep_that_ties_advises_no_change(warmroute, values, advised, said):
     """No prompt is reused, so the price of a miss can make no difference."""
     run = ("--workload", "unique", "--requests", 150, "--replicas", 1, "--capacity", "--seeds", 1)
     sweep = ("--sweep", f"miss_cost={values}", "--json")
     report = json.loads(warmroute("simulate", *run, *sweep).stdout)
-    assert yaml.safe_load(report["config"]) == {"routing": {"miss_cost": advised}}
+    assert yaml.safe_load(report["config"]) == advised
     assert said in " ".join(report["notes"])
 
 

@@ -1,18 +1,21 @@
 """Says in words what a simulated answer rests on, and where it could mislead."""
 
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from router.lab.engine.profiles import SOURCE
 from router.lab.engine.scheduler import EngineSpec
-from router.lab.simulation.capacity import WARM_UP
+from router.lab.simulation.capacity import WARM_UP, Slo
 from router.lab.simulation.sizing import MAX_REPLICAS
 from router.lab.simulation.traffic import Traffic
+from router.lab.simulation.world import Outcome
 from router.lab.traces.reshaping import has_prefixes
 from router.lab.workloads.generators import Planned, Size
 
 _WINDOWS = 20
 _BUSIER = 1.25
+_TURNOVER = 2  # prompts of this many times the caches' size warm them, however many were hits
 
 
 def assumed(
@@ -59,9 +62,35 @@ def on_workload(size: Size, replicas: int) -> Iterator[str]:
     )
 
 
+def on_slo(slo: Slo) -> Iterator[str]:
+    yield (
+        f"The SLO: a first token within {slo.first_token_s:g} s and later ones within "
+        f"{1000 * slo.per_token_s:g} ms on average, for {100 * slo.share:g}% of requests, with none "
+        "refused and no growing backlog. The --slo- options change it."
+    )
+
+
+def requests_to_warm(outcomes: list[Outcome], cache_tokens: int) -> int:
+    """The length of a run whose warm-up would fill the caches; 0 if this run's did."""
+    warm_up = outcomes[: int(len(outcomes) * WARM_UP)]
+    prompts = sum(outcome.arrival.prompt.tokens for outcome in warm_up)
+    computed = prompts - sum(outcome.cached for outcome in warm_up)
+    if computed >= cache_tokens or prompts >= _TURNOVER * cache_tokens:
+        return 0
+    each = max(1, sum(outcome.arrival.prompt.tokens for outcome in outcomes)) / len(outcomes)
+    enough = max(len(outcomes), _TURNOVER * cache_tokens / each / WARM_UP)
+    return 100 * math.ceil(1.25 * enough / 100)  # the first prompts may be the shortest
+
+
 def on_method(answer: dict[str, Any], load: object) -> Iterator[str]:
     if not isinstance(load, Traffic):
         return
+    if enough := answer["requests_to_warm"]:
+        fix = f"a trace of {enough:,} requests" if load.trace else f"--requests {enough}"
+        yield (
+            "The run is too short to warm the caches: they were still filling when judging began, "
+            f"so reuse and evictions are not those of a fleet in service. Give {fix}."
+        )
     if answer["recorded_token_reuse"] is not None:
         yield f"When the trace was recorded, token reuse was {answer['recorded_token_reuse']:.1%}."
     if load.trace and load.longest > len(load.trace):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import product
 from typing import Any, get_args
 
@@ -14,7 +14,8 @@ from router.config.settings import Settings
 from router.decision.patience import LONGEST_S
 from router.lab.simulation import notes
 from router.lab.simulation.arrivals import Scope
-from router.lab.simulation.capacity import RESOLUTION, WARM_UP, Slo, summarise, times_at, times_of
+from router.lab.simulation.capacity import WARM_UP, Slo, summarise, times_at, times_of
+from router.lab.simulation.choice import choose, compare
 from router.lab.simulation.closed_loop import run_agents
 from router.lab.simulation.report import Answer, name_of
 from router.lab.simulation.setup import POLICIES, Setup
@@ -60,6 +61,8 @@ class Study:
     asked: Asked
     model: str = ""
     notes: list[str] = field(default_factory=list)
+    _advised: Answer | None = None
+    _rows_by_note: dict[str, list[str]] = field(default_factory=dict)
 
     def answer(self, variant: Variant) -> Answer:
         scope: Any = variant.get("scope", self.scope)
@@ -104,43 +107,33 @@ class Study:
         return changed(self.settings, variant, "--sweep")
 
     def best(self, answers: list[Answer]) -> Answer:
-        """Among those that an operator can configure, if any is. A tie is no reason to change."""
-
-        def merit(answer: Answer) -> tuple[float, ...]:
-            rate = answer.get("capacity", answer.get("turns_per_s", 0))
-            return (
-                answer["policy"] in get_args(PolicyName),
-                math.inf if rate is None else rate,
-                -(answer.get("replicas_needed") or math.inf),
-                answer.get("slo_met", 0),
-                -(answer["first_token_ms"]["p90"] or math.inf),
+        """Also writes the notes on the rows, and on whether to change anything."""
+        choice = choose(answers, self.slo, self._changes)
+        self._advised = choice.answer if choice.is_advised else None
+        if isinstance(self.load, Traffic):
+            self.notes += notes.on_slo(self.slo)
+        self.notes += choice.notes
+        every_row = [name_of(row) for a in answers for row in (a, a.get("split")) if row]
+        for note, rows in self._rows_by_note.items():
+            which = (
+                "Every row" if len(rows) == len(every_row) > 1 else "; ".join(filter(None, rows))
             )
+            self.notes.append(f"{which}: {note}" if which else note)
+        return choice.answer
 
-        best = max(answers, key=merit)
-        rivals = [a for a in answers if a is not best and a["policy"] in get_args(PolicyName)]
-        is_sized = self.asked.capacity or self.asked.replicas
-        close = [a for a in rivals if is_sized and _compare(best, a) is None]
-        if present := next((a for a in (best, *close) if self._changes_nothing(a)), None):
-            if close:
-                self.notes.append(
-                    f"Over these seeds, nothing is clearly ahead of {name_of(present)}, "
-                    "which you have now."
-                )
-            return present
-        if close:
-            others = "; ".join(map(name_of, close))
-            self.notes.append(
-                f"Over these seeds, {name_of(best)} is not clearly ahead of {others}."
-            )
-        return best
+    def _changes(self, answer: Answer) -> int:
+        return sum(
+            value != self.scope if name == "scope" else self._differs(name, value)
+            for name, value in answer["variant"].items()
+        )
 
-    def _changes_nothing(self, answer: Answer) -> bool:
-        variant = answer["variant"]
-        is_same_scope = variant.get("scope", self.scope) == self.scope
-        return is_same_scope and self.setup_for(variant) == self.setup_for({})
+    def _differs(self, name: str, value: str) -> bool:
+        return self.setup_for({name: value}) != self.setup_for({})
 
     def snippet(self, answer: dict[str, Any]) -> str:
         """Scope is left out: it is a choice about isolation, not a setting to optimise."""
+        if answer is not self._advised:
+            return ""
         settings = self.settings_for(answer["variant"])
         config: dict[str, Any] = {}
         if "policy" in answer["variant"] and answer["policy"] in get_args(PolicyName):
@@ -192,19 +185,22 @@ class Study:
         given = given or resized(scaled or halves, max(2, setup.replicas))
         near = rate, scaled.replicas if scaled else 0
         split = self._size(traffic, sizing, given, scaled, near)
-        return split | {"beats_unsplit": _compare(split, unsplit)}
+        return split | {"beats_unsplit": compare(split, unsplit)}
 
     def _run(self, traffic: Traffic, sizing: Sizing, setup: Setup, lengthens: bool) -> Answer:
         """It starts as gently as a search's runs do, so that its figures agree with theirs."""
         arrivals = sizing.arrivals(setup, traffic.rate * lengthens)
         outcomes = World(setup).run(arrivals, times_at(arrivals, traffic.rate))
         reported = [r for r in traffic.trace or () if r.cached_tokens is not None]
+        cache_tokens = setup.replicas * setup.engine.cache_tokens
         hits = sum(request.cached_tokens or 0 for request in reported)
         return {
             **_fleet(setup),
             **summarise(outcomes, self.slo),
             **times_of(outcomes[int(len(outcomes) * WARM_UP) :]),
             "rate": round(traffic.rate, 3),
+            "slo": asdict(self.slo),
+            "requests_to_warm": notes.requests_to_warm(outcomes, cache_tokens),
             "keeps_up": keeps_up(outcomes, self.slo),
             "prefill_floor": sizing.floor(setup, traffic.rate, lengthens),
             "recorded_token_reuse": reuse([(prompt_tokens(reported), hits)])[0],
@@ -212,9 +208,9 @@ class Study:
 
     def _note(self, answer: Answer, found: Iterator[str]) -> None:
         is_one_of_several = answer["variant"] or "beats_unsplit" in answer
-        self.notes += [
-            f"{name_of(answer)}: {note}" if is_one_of_several else note for note in found
-        ]
+        for note in found:
+            row = name_of(answer) if is_one_of_several else ""
+            self._rows_by_note.setdefault(note, []).append(row)
 
 
 def _fleet(setup: Setup) -> Answer:
@@ -223,19 +219,6 @@ def _fleet(setup: Setup) -> Answer:
         "prefill_replicas": setup.prefillers,
         "decode_replicas": setup.replicas - setup.prefillers,
     }
-
-
-def _compare(first: Answer, second: Answer) -> bool | None:
-    """Whether the first did better on every seed than the second on any. None if they overlap."""
-
-    def span(answer: Answer) -> list[float]:
-        if "replicas_needed" in answer:
-            return sorted(-count for count in answer["replicas_needed_range"] or [math.inf] * 2)
-        low, high = answer["capacity_range"] or [math.inf] * 2
-        return [low, high * RESOLUTION]
-
-    (low, high), (other_low, other_high) = span(first), span(second)
-    return True if low > other_high else False if high < other_low else None
 
 
 def changed(settings: Settings, values: Mapping[str, object], source: str) -> Settings:

@@ -1,12 +1,12 @@
 """Prints what `warmroute simulate` has found."""
 
-import textwrap
 from typing import Any
 
-from router.lab.display import number, percent, print_table
+from router.lab.display import number, percent, print_prose, print_table
 
 Answer = dict[str, Any]
 
+_FIRST_TOKENS = [f"First token p{p}, ms" for p in (50, 90, 99)]
 _SEARCHES = {"capacity": "Capacity, per s", "replicas_needed": "Replicas needed"}
 
 
@@ -14,8 +14,8 @@ def print_agents(answers: list[Answer]) -> None:
     first = answers[0]
     print_table(
         [
-            *("", "Turns a second", "Token reuse", "First token p50, ms", "p90", "p99"),
-            *("Longest hold, s", "Task p50, s", "p90", "p99", "Refused"),
+            *("", "Turns a second", "Token reuse", *_FIRST_TOKENS, "Longest hold, s"),
+            *(*(f"Task p{p}, s" for p in (50, 90, 99)), "Refused"),
         ],
         [
             [
@@ -43,7 +43,7 @@ def print_rates(answers: list[Answer]) -> None:
     print_table(
         [
             *("", "Replicas", "Token reuse", *["From the CPU"] * has_tier, "Request reuse"),
-            *("First token p50, ms", "p90", "p99", "Per token p90, ms", "In SLO", "Refused"),
+            *(*_FIRST_TOKENS, "Per token p90, ms", "In SLO", "Refused"),
         ],
         [
             [
@@ -70,7 +70,7 @@ def print_rates(answers: list[Answer]) -> None:
 
 def print_notes(notes: list[str]) -> None:
     for note in notes:
-        print(textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  "))
+        print_prose(note, "- ")
 
 
 def name_of(answer: Answer) -> str:
