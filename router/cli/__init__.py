@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from router.api.surface import own_version
-from router.cli import audit, bench, demo, explain, key, serving, simulate, usage
+from router.cli import audit, bench, demo, explain, key, serving, sim_replicas, simulate, usage
 from router.config.base import ConfigError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ for command in (
     key.key,
     usage.usage,
     demo.demo,
+    sim_replicas.sim_replicas,
     audit.audit,
     simulate.simulate,
     explain.explain,
