@@ -183,7 +183,7 @@ class WorkloadUser(User):
         environment, wait, result = self.environment, request.wait(), request.result
         limit_ms = environment.parsed_options.max_first_token_ms
         first_token_ms = 1000 * (result.first_token_s or total_s)
-        if 0 < limit_ms < first_token_ms:
+        if wait.has_token or 0 < limit_ms < first_token_ms:
             environment.stats.get(self.workload, figures.FIRST_TOKEN).log(first_token_ms, 0)
         if wait.silent_s > waiting.patience_s(environment):
             what = "a stalled stream" if wait.has_token else "no first token"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
 
-from router.admin.status.query import NAMES, Query, index_of, words_for
+from router.admin.status.query import ID_MARK, NAMES, Query, index_of, words_for
 from router.telemetry.record import Record
 
 # The admin port has no key, so what a caller has written, other than an id, is not kept.
@@ -45,7 +45,7 @@ class Archive:
         batches = self._batches
         if records:
             names = index_of(
-                *map(attrgetter("request_id"), records),
+                ID_MARK + f"\n{ID_MARK}".join(map(attrgetter("request_id"), records)),
                 *map(words_for, set(map(attrgetter("status"), records))),
                 *set(chain.from_iterable(map(NAMES, records))),
             )

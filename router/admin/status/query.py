@@ -9,6 +9,9 @@ from router.telemetry.record import CLIENT_GONE, Record
 
 NAMES = attrgetter("tenant", "model", "alias", "replica", "error", "reason", "route", "path")
 
+# In an archive's index this comes before each id, so that a search for an id skips a tenant's name.
+ID_MARK = "\t"
+
 _STATUS = re.compile(r"[1-5]\d\d")
 _MOST_WORDS = 8
 
@@ -45,7 +48,7 @@ def queries_for(text: str) -> Iterator[Query]:
         return
     whole = (index_of(" ".join(words)),)
     if len(words) == 1:
-        yield Query(whole, request_id=words[0])
+        yield Query((index_of(ID_MARK + words[0]),), request_id=words[0])
     yield Query(whole)
     # Any three digits turn up in ids and ports, so a status matches only whole.
     parts = tuple(index_of(w) if _STATUS.fullmatch(w) else index_of(w).strip("\n") for w in words)
