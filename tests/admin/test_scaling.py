@@ -29,7 +29,8 @@ async def test_long_answers_that_wait_for_slots_need_more_replicas(stack, queue)
         send(stack, router, chat(n, max_tokens=3000))
     await asyncio.sleep(15)
     assert 9 < await needed(router) < 12
-    (problem,) = (await router.admin("/status")).json["problems"]
+    wait, problem = (await router.admin("/status")).json["problems"]
+    assert wait["subject"] == "simulated" and wait["search"]
     assert MODEL in str(problem) and "needs 11 replicas, and has 1" in str(problem)
 
 

@@ -130,3 +130,14 @@ async def test_clients_that_give_up_waiting_are_a_warning(stack):
     await until(lambda: not router.app.decider.limits.in_flight)
     assert any("simulated In the last minute, 4 clients" in t for t in advice(await status(router)))
     assert len(await found(router, "q=hung+up")) == 4
+
+
+async def test_a_tenant_with_too_many_in_flight_is_named_with_that_limit(stack):
+    replica = await stack.replica()
+    tenants = [TENANTS[0] | {"max_in_flight": 1}]
+    router = await stack.router([replica], tenants=tenants, health=HEALTH)
+    send(stack, router, chat(1, max_tokens=999), key("acme"))
+    await until(lambda: router.app.decider.limits.in_flight)
+    assert (await router.post(chat(2), headers=key("acme"))).status == 429
+    (said,) = advice(await status(router))
+    assert "Tenant acme" in said and "its limit of 1 request in flight" in said

@@ -57,7 +57,7 @@ function groupCard(group, rows, expanded, splitAbove) {
       h("h3", group.model || "Model not known"),
       ROLES[group.role] && h("span.tag", ROLES[group.role]),
       h("span.faint", facts.filter(Boolean).join(" · ")),
-      h("small.narrow", `Shares are ${scope === "fleet" ? "the fleet" : scope}'s last minute, and reuse the last 15 s.`),
+      h("small.narrow", `Shares are ${scope === "fleet" ? "the fleet" : scope}'s last minute, and reuse the last 15\u00a0s.`),
     ),
     group.replicas.length > ROWS_SHOWN && map(group.replicas, busiest),
     table("rows", columns, shown, (replica) => replica.name),
