@@ -23,6 +23,7 @@ from router.config.settings import Settings
 from router.decision.background import Background
 from router.decision.buffers import BodyBuffers
 from router.decision.decider import Decider
+from router.decision.diagnosis import Diagnoser
 from router.decision.limits import TenantLimits
 from router.decision.offload import Offload
 from router.decision.retries import Retries
@@ -88,7 +89,12 @@ class Router:
         self.placer = Placer(settings.policy, tuning, listener=outbox, on_change=changed.set)
         self.fleet = fleet = Fleet(settings, self.placer, time.monotonic)
         self.scheduler = scheduler = Scheduler(self.placer, fleet, settings.queue.limits())
-        self.sharing = Sharing(settings, fleet, scheduler, outbox, metrics) if outbox else None
+        diagnoser = Diagnoser(self.placer, outbox.named if outbox else None)
+        self.sharing = (
+            Sharing(settings, fleet, scheduler, outbox, metrics, diagnoser.history)
+            if outbox
+            else None
+        )
         encoders = Encoders()
         self.tokenizers = TokenizerLoader(settings, fleet, encoders)
         self.watches = discoveries(settings.kubernetes, env, fleet)
@@ -105,6 +111,7 @@ class Router:
             offload=Offload(encoders, settings.routing.window_tokens),
             waiting=self.waiting,
             reporter=reporter,
+            diagnoser=diagnoser,
             background=Background(self._session.get, reporter, settings.timeouts.first_byte_s),
         )
         self.limit_sharing = (

@@ -30,6 +30,7 @@ from router.routing.placement import Lease, Placer
 from router.routing.policies import Tuning
 from router.routing.scheduler import QueueLimits, Scheduler
 from router.telemetry.metrics import Metrics
+from router.telemetry.miss_causes import History
 from tests.rig.redis import RedisServer
 
 TINY = ["--replicas 2"]
@@ -49,7 +50,7 @@ def view_of(replicas: int, settings: Settings) -> tuple[Fleet, Scheduler, Sharin
         server.note_models(list_of({"id": "m"}), hidden=False)
         server.note_up()
     scheduler = Scheduler(fleet.placer, fleet, QueueLimits(max_requests=0))
-    return fleet, scheduler, Sharing(settings, fleet, scheduler, outbox, metrics)
+    return fleet, scheduler, Sharing(settings, fleet, scheduler, outbox, metrics, History())
 
 
 async def measure(replicas: int, redis: RedisServer) -> list[str]:

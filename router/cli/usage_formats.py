@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from decimal import Decimal
 
+from router.telemetry.miss_causes import CAUSES
 from router.telemetry.usage_prices import Charge
-from router.telemetry.usage_totals import CAUSES, COUNTS, Row, Totals
+from router.telemetry.usage_totals import COUNTS, Row, Totals
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # spreadsheets read the wide forms too
 

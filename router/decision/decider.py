@@ -9,6 +9,7 @@ from router.decision import eligibility, naming, standby
 from router.decision.background import Background
 from router.decision.buffers import BodyBuffer, BodyBuffers
 from router.decision.decision import Decision
+from router.decision.diagnosis import Diagnoser
 from router.decision.helper import Context
 from router.decision.inquiries import Inquiries
 from router.decision.limits import TenantLimits
@@ -35,6 +36,7 @@ class Decider:
     offload: Offload
     waiting: Waiting
     reporter: Reporter
+    diagnoser: Diagnoser
     background: Background
     inquiries: Inquiries = field(default_factory=Inquiries)
 
@@ -68,6 +70,7 @@ class Decider:
                 await self.waiting.wait(decision, answer)
             if decision.server.is_paused and request.route.may_run_model:
                 await self.waiting.outlast_pause(decision)
+            decision.diagnosis = self.diagnoser.begin(decision.parsed, decision.lease)
         except BaseException:
             decision.settle(was_sent=False)
             self._note_work_so_far(request)

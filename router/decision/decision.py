@@ -6,6 +6,7 @@ from collections.abc import Callable
 from router.api.usage import Usage, read_audio_seconds, read_usage
 from router.decision.billing import bill_for
 from router.decision.buffers import BodyBuffer
+from router.decision.diagnosis import Diagnosis, with_diagnostics
 from router.decision.limits import TenantLimits
 from router.decision.parsing import ParsedBody
 from router.decision.request import Request
@@ -28,6 +29,7 @@ class Decision:
         "_limits",
         "body",
         "caller",
+        "diagnosis",
         "failures",
         "follow_on",
         "is_committed",
@@ -58,6 +60,7 @@ class Decision:
         limits.enter(caller, request.route)
         self._limits, self._is_settled = limits, False
         self.request, self.caller, self.body = request, caller, body
+        self.diagnosis: Diagnosis | None = None
         self.leases: list[Lease] = []
         self.tried: list[Server] = []
         self.failures: list[tuple[Server, str]] = []  # not yet known to be the servers' fault
@@ -124,6 +127,8 @@ class Decision:
         """No retry is possible now, so only a resume could need the body."""
         if self.on_wait_over:
             self.on_wait_over()
+        if self.response_id and self.diagnosis:
+            self.diagnosis.name(self.caller.tenant, self.response_id)
         if may_resume:
             self.body.make_spare()
         else:
@@ -135,6 +140,13 @@ class Decision:
         record = self.request.record
         record.resumes, record.predicted, record.is_estimate = record.resumes + 1, first_hit, True
         self.lease.stamp = 0
+
+    def diagnosed(self, data: bytes, is_stream: bool) -> bytes:
+        """A reply, or whole events of it, with the diagnostics that the caller has asked for."""
+        if self.parsed.compared_id is None:
+            return data
+        record = self.request.record
+        return with_diagnostics(data, is_stream, self.parsed, record, self.lease, self.diagnosis)
 
     def saw_first_token(self) -> None:
         record = self.request.record
@@ -180,5 +192,10 @@ class Decision:
         request.record.is_running = False
         if self.leases and self.body.is_sent:
             sizes = self.server.models.context_tokens, self.lease.replica.block_tokens
-            request.record.bill = bill_for(request, self.parsed, *sizes)
+            record = request.record
+            record.bill = bill = bill_for(request, self.parsed, *sizes)
+            if self.diagnosis:
+                self.diagnosis.explain(record, self.leases[0] if record.resumes else self.lease)
+            elif bill.prompt > bill.cached:
+                record.missed = (("new", bill.prompt - bill.cached),)
         self._limits.leave(self.caller, request)

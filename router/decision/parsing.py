@@ -55,6 +55,7 @@ class ParsedBody(msgspec.Struct):
     salt: bytes = b""  # set if the router made it, and so must keep it secret
     salt_gap: Gap | None = None  # set if older vLLM versions would drop that salt
     response_id: str = ""  # the stored response that the request refers to
+    compared_id: str | None = None  # set if the caller asks why it missed that request's prompt
     needs_id: bool = False  # the body lacks its closing brace, to take a `request_id`
     legs: Legs | None = None  # if set, the body lacks that brace and these fields
     is_opaque: bool = False  # it is no JSON, and goes on as it came
@@ -133,6 +134,8 @@ def _parse(
         parsed.salt, parsed.salt_gap = salt.encode(), gap_for_request(route.path, body)
     else:
         salt = str(body.get("cache_salt", ""))
+    if route.api != "openai" and route.read:
+        parsed.compared_id = _compared_id(body)
     if route.path == RESPONSES.path:
         previous = body.get("previous_response_id", "")
         if not isinstance(previous, str):
@@ -164,6 +167,15 @@ def _parse(
     elif body.changed:
         parsed.body = body.encode()
     return parsed
+
+
+def _compared_id(body: Body) -> str | None:
+    """Empty on the first turn of a caller that uses the Messages API's diagnostics."""
+    if type(asked := body.get("diagnostics")) is dict:
+        return str(asked.get("previous_message_id") or "")
+    options = body.get("prompt_cache_options")
+    compared = options.get("comparison_response_id") if type(options) is dict else None
+    return str(compared) if compared else None
 
 
 def _is_opaque(raw: bytes, caller: Caller) -> bool:

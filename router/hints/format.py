@@ -5,8 +5,10 @@ from typing import Annotated
 import msgspec
 
 from router.prompt.chain import WIDTH
+from router.prompt.outline import Outline
 from router.routing.occupancy import Snapshot
 from router.routing.peer_lines import LineNews
+from router.telemetry.miss_causes import Sent
 
 VERSION = 3
 EXPIRY_S = 3600  # of every key; running routers keep renewing it
@@ -41,6 +43,7 @@ class Hint(msgspec.Struct, array_like=True, gc=False):
     # BEGAN: the milliseconds that it had waited. ENDED: the tokens that it left and that have no
     # fingerprint. EMPTIED: how many of the newest tokens are still there.
     amount: _Count = 0
+    outline: Outline | None = None  # if it BEGAN
 
 
 class Batch(msgspec.Struct, omit_defaults=True):
@@ -50,6 +53,7 @@ class Batch(msgspec.Struct, omit_defaults=True):
     decided_at: float  # Unix time of its oldest hint
     hints: list[Hint] = []
     loads: dict[str, tuple[_Count, _Count, _Count]] = {}
+    named: list[tuple[int, Sent]] = []  # the requests that replies' ids stand for, by their digests
     line: LineNews = msgspec.field(default_factory=LineNews)
     # A heartbeat lists all of its router's load, and its fingerprint schemes.
     heartbeat: bool = False

@@ -6,13 +6,16 @@ import time
 from collections import deque
 
 from router.hints.format import BEGAN, EMPTIED, ENDED, TAKEN_BACK, VERSION, Batch, Hint
+from router.prompt.chain import Prompt
 from router.routing.peer_lines import LineNews
 from router.routing.replica import Replica
+from router.telemetry.miss_causes import Sent
 from router.telemetry.series import Counter
 
 MAX_BYTES = 8 << 20
 _BATCH_BYTES = 128 << 10
-_HINT_OVERHEAD_BYTES = 150
+_HINT_OVERHEAD_BYTES, _PIECE_BYTES = 150, 40
+_MOST_NAMED = 1024
 
 
 class Outbox:
@@ -23,13 +26,18 @@ class Outbox:
         self.bytes = 0
         self._counter = counter
         self._hints: deque[Hint] = deque()
+        self._named: deque[tuple[int, Sent]] = deque(maxlen=_MOST_NAMED)
         self._loads: set[Replica] = set()
         self._since = 0.0
         self._sequence = 0
 
-    def began(self, replica: Replica, chain: bytes, waited_s: float) -> None:
-        waited_ms = int(1000 * waited_s)
-        self._add(replica, Hint(BEGAN, replica.name, replica.incarnation, chain, waited_ms))
+    def began(self, replica: Replica, prompt: Prompt, waited_s: float) -> None:
+        about, waited_ms = (replica.name, replica.incarnation), int(1000 * waited_s)
+        self._add(replica, Hint(BEGAN, *about, prompt.chain, waited_ms, prompt.outline))
+
+    def named(self, key: int, sent: Sent) -> None:
+        self._named.append((key, sent))
+        self.has_news.set()
 
     def ended(self, replica: Replica, tip: bytes, unnamed_tokens: int) -> None:
         self._add(replica, Hint(ENDED, replica.name, replica.incarnation, tip, unnamed_tokens))
@@ -56,6 +64,8 @@ class Outbox:
             batch.hints.append(self._pop())
         batch.loads = {replica.name: replica.published for replica in self._loads}
         self._loads.clear()
+        batch.named = list(self._named)
+        self._named.clear()
         if not self._hints:
             self._since = 0.0
             self.has_news.clear()
@@ -82,4 +92,5 @@ class Outbox:
 
 
 def _size(hint: Hint) -> int:
-    return len(hint.chain) + _HINT_OVERHEAD_BYTES
+    pieces = sum(len(hashes) for _, hashes in hint.outline.pieces) if hint.outline else 0
+    return len(hint.chain) + _HINT_OVERHEAD_BYTES + _PIECE_BYTES * pieces

@@ -8,6 +8,7 @@ from router.hints.format import BEGAN, EMPTIED, ENDED, TAKEN_BACK, Batch, Hint
 from router.routing.peer_lines import LineNews
 from router.routing.replica import NO_LOAD, Load, Replica
 from router.routing.scheduler import Scheduler
+from router.telemetry.miss_causes import History
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,8 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, history: History | None = None) -> None:
+        self._history = history
         self._lines, self._placer = scheduler.peer_lines, scheduler.placer
         self._peers: dict[str, _Peer] = {}
 
@@ -63,6 +65,9 @@ class Peers:
                 replica.set_other(batch.router, Load(*load))
                 peer.loaded.add(replica)
         self._lines.hear(batch.router, batch.line)
+        if self._history:
+            for key, sent in batch.named:
+                self._history.named.put(key, sent)
         self._placer.on_change()
         return missed
 
@@ -78,6 +83,8 @@ class Peers:
             return
         if hint.kind == BEGAN and hint.chain:
             self._placer.begin(replica, hint.chain, now - hint.amount / 1000)
+            if self._history and hint.outline:
+                self._history.begin(replica, hint.chain, hint.outline)
         elif hint.kind == ENDED:
             protection.end(replica, hint.chain, hint.amount, now)
         elif hint.kind == TAKEN_BACK:

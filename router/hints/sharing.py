@@ -23,6 +23,7 @@ from router.prompt.chain import STRIDE, WIDTH
 from router.routing.policies import Warm
 from router.routing.scheduler import Scheduler
 from router.telemetry.metrics import Metrics
+from router.telemetry.miss_causes import History
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +44,15 @@ class Sharing:
         scheduler: Scheduler,
         outbox: Outbox,
         metrics: Metrics,
+        history: History,
     ) -> None:
         self._address, self._keys = Address(settings), Keys(settings.pool)
         self._fleet, self._placer, self._metrics = fleet, scheduler.placer, metrics
-        self.outbox, self.peers, self._lines = outbox, Peers(scheduler), scheduler.peer_lines
+        self.outbox, self.peers, self._lines = (
+            outbox,
+            Peers(scheduler, history),
+            scheduler.peer_lines,
+        )
         self.is_up: bool | None = None  # None until the first attempt ends
         self.problem = ""  # why it was last away
         self._snapshots = Snapshots(

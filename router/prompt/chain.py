@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from router.prompt.outline import Outline
+
 STRIDE = 64  # tokens per fingerprint
 WIDTH = 8  # bytes per fingerprint in a chain
 TOKEN_BYTES = 4  # a packed token id; also the bytes of text that count as one token
@@ -32,6 +34,8 @@ class Prompt(msgspec.Struct, gc=False):
     # The model's last answer in a conversation: about where it starts, and its length.
     answer_at: int = 0
     answer_tokens: int = 0
+    chars: int = 0  # of the text that was tokenized
+    outline: Outline | None = None
 
     @property
     def counted(self) -> int:

@@ -38,6 +38,7 @@ from router.prompt.inputs import (
     unlimited,
 )
 from router.prompt.loose import read_loosely
+from router.prompt.outline import outline_of
 
 Reader = Callable[[Body, Tick, Version], list[Input]]
 Fallback = Literal["no_tokenizer", "no_template", "template_failed", "unreadable", "too_slow"]
@@ -89,6 +90,9 @@ class Fingerprinter:
             if not (inputs := read(body, tick, model.vllm)):
                 return by_size(body), None
             prompt, fallback = self._first(inputs[0], model, salt, tick)
+            if len(prompt.chain) > WIDTH:
+                per_char = prompt.tokens / prompt.scale / prompt.chars
+                prompt.outline = outline_of(inputs[0].content, model.name, salt, per_char)
             if len(inputs) > 1:
                 # A batch is routed by its first prompt, and the others are only counted.
                 self._add_counts(prompt, inputs[1:], model, salt, tick)
@@ -215,6 +219,7 @@ class Fingerprinter:
         return prompt
 
     def _add_opening(self, prompt: Prompt, source: Input, root: int, size: int, tick: Tick) -> None:
+        prompt.chars = size or 1
         if not prompt.chain:
             return
         if isinstance(chat := source.content, Chat):

@@ -46,6 +46,7 @@ async def relay(attempt: Attempt, resumer: Resumer, router_key: bytes) -> web.St
     reply.record.status = status
     if status < 300:
         decision.saw_reply(attempt.head.headers.get(_USAGE_HEADER) or body)
+        body = decision.diagnosed(body, is_stream=False)
     return reply.whole(status, reply_headers(attempt.head), body)
 
 
@@ -70,7 +71,7 @@ async def _stream(
                 cut = withhold_echo(502, chunk, salt, b"")
                 break
             if passed := metering.feed(transcript.feed(chunk) if transcript else chunk):
-                await response.write(passed)
+                await response.write(decision.diagnosed(passed, is_stream=True))
             if awaits_token and events.has_token(api, chunk):
                 awaits_token = False
                 attempt.began_answer(metering, transcript, may_splice=both_chunked)
@@ -110,7 +111,7 @@ async def _end_or_resume(
                     if salt and salt in data:
                         return withhold_echo(502, data, salt, b"")
                     transcript.keep(data)
-                    await response.write(metering.feed(data))
+                    await response.write(attempt.decision.diagnosed(metering.feed(data), True))
             attempt.aborted = None
             return None
     if cause and cause != "failed":

@@ -117,7 +117,7 @@ class Occupancy:
         threshold = max(_MIN_POPULAR_REQUESTS, self._total_heat / max(1, len(self._caches)))
         node = None
         while node := self._nodes.get((node, chain[offset : offset + WIDTH])):
-            offset += _shared_bytes(node.run, chain, offset)
+            offset += shared_bytes(node.run, chain, offset)
             tokens = int(offset // WIDTH * self.stride * scale)
             held.update(dict.fromkeys(node.holders, tokens))
             if node.heat > threshold and (shares := self._heat(node) / threshold) > 1:
@@ -282,7 +282,7 @@ class Occupancy:
         if node is None:
             node = self._nodes[key] = _Node(chain[offset:], parent)
         elif not chain.startswith(node.run, offset):
-            node = self._split(node, _shared_bytes(node.run, chain, offset))
+            node = self._split(node, shared_bytes(node.run, chain, offset))
         return node
 
     def _split(self, tail: _Node, at: int) -> _Node:
@@ -324,7 +324,7 @@ class Occupancy:
         return None
 
 
-def _shared_bytes(run: bytes, chain: bytes, offset: int) -> int:
+def shared_bytes(run: bytes, chain: bytes, offset: int) -> int:
     if chain.startswith(run, offset):
         return len(run)
     # Each fingerprint covers all before it, so equal ones can be found by bisection.

@@ -28,7 +28,7 @@ _OVERDUE_AFTER_S = 2.0
 class Listener(Protocol):
     """Hears of every change that other routers should know. A tip is a chain's last fingerprint."""
 
-    def began(self, replica: Replica, chain: bytes, waited_s: float) -> None: ...
+    def began(self, replica: Replica, prompt: Prompt, waited_s: float) -> None: ...
     def ended(self, replica: Replica, tip: bytes, unnamed_tokens: int) -> None: ...
     def taken_back(self, replica: Replica, tip: bytes) -> None: ...
     def emptied(self, replica: Replica, kept_tokens: int) -> None: ...
@@ -38,8 +38,8 @@ class Listener(Protocol):
 class Lease:
     """The load that one attempt has booked on one replica."""
 
-    __slots__ = ("_placer", "backlog", "cached", "choice", "indexed", "is_open", "last_used",
-                 "passed_over", "prefill", "prompt", "reason", "replica", "stamp")  # fmt: skip
+    __slots__ = ("_placer", "backlog", "cached", "choice", "deepest", "expected", "indexed",
+                 "is_open", "last_used", "passed_over", "prefill", "prompt", "reason", "replica", "stamp")  # fmt: skip
 
     def __init__(self, placer: "Placer", choice: Choice, prompt: Prompt, indexed: bool) -> None:
         self._placer, self.choice = placer, choice
@@ -49,7 +49,8 @@ class Lease:
         # Predicted. The last token is always recomputed, and only whole blocks hit.
         is_tiny = prompt.tokens < placer.occupancy.stride
         cached = 0 if is_tiny else min(_hit(self.replica, prompt, choice.held), prompt.tokens - 1)
-        self.cached = cached - cached % self.replica.block_tokens
+        self.cached = self.expected = cached - cached % self.replica.block_tokens
+        self.deepest = 0  # the most that any replica held. `expected` leaves transfers out.
         self.prefill = prompt.tokens - self.cached  # these two fall as they are released
         self.backlog = 0
         # The occupancy's stamps: of the predicted hit, and its own, or 0 if it is not to be judged.
@@ -59,8 +60,7 @@ class Lease:
 
     def note_passed_over(self, replicas: int, match: Match) -> None:
         self.passed_over = replicas
-        deepest = max(match.held.values(), default=0)
-        if self.reason != "pinned" and deepest > max(self.choice.held, match.popular):
+        if self.reason != "pinned" and self.deepest > max(self.choice.held, match.popular):
             self.reason = "overload"
 
     def prefilled(self) -> None:
@@ -140,6 +140,7 @@ class Placer:
         """The replica has restarted, so its cache is empty."""
         self.occupancy.clear(replica)
         self.doubt(replica)
+        replica.restarts += 1
         if self.listener:
             self.listener.emptied(replica, 0)
 
@@ -195,7 +196,7 @@ class Placer:
             lease.last_used = self.begin(replica, prompt.chain, arrived_at)
             lease.stamp = self.occupancy.stamp
             if self.listener:
-                self.listener.began(replica, prompt.chain, now - arrived_at)
+                self.listener.began(replica, prompt, now - arrived_at)
         if lease.prefill:
             wait_s = (replica.prefill + lease.prefill) / replica.prefill_rate
             if job.shows_first_token:

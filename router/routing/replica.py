@@ -49,6 +49,7 @@ class Replica:
     replies_count_hits: bool = True  # the last one did
     hits_matter: bool = True  # most of the time only misses do, which spares each hit a call
     times_emptied: int = 0
+    restarts: int = 0  # the times that it is known to have lost its cache
     # The ledger: totals over this router, its peers and unknown senders.
     requests: int = 0
     prefill: int = 0

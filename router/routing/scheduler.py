@@ -148,8 +148,9 @@ class Scheduler:
         self, job: Job, candidates: Sequence[Replica], now: float, match: Match | None = None
     ) -> Lease:
         """Places the job whatever the load. A retry comes straight here."""
-        choice = self.placer.policy(job.prompt, match or self.placer.match(job.prompt), candidates)
-        lease = self.placer.book(job, choice, now)
+        match = match or self.placer.match(job.prompt)
+        lease = self.placer.book(job, self.placer.policy(job.prompt, match, candidates), now)
+        lease.deepest = max(match.held.values(), default=0)
         if job.is_pinned:
             lease.reason = "pinned"
         return lease

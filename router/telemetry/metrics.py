@@ -80,6 +80,9 @@ class Metrics:
             "For those replies: all, predicted_hit, actual_hit, within_stride and miscounted.",
             *(checked, 3, ("all", "predicted_hit", "actual_hit", "within_stride", "miscounted")),
         )
+        self.missed_tokens = Counter(
+            "missed_tokens", "Prompt tokens that were not cached, by why not.", "tenant", "cause"
+        )
         self.hints = Counter("hints", "Redis entries sent, received, skipped and dropped.", "kind")
         self.dropped_lines = DROPPED_LINES
         self.first_token = Histogram(
@@ -138,6 +141,8 @@ class Metrics:
         if not (prompt or output):
             return
         who = record.model, record.tenant and self._bounded(record.tenant)
+        for cause, tokens in record.missed:
+            self.missed_tokens[who[1], cause] += tokens
         row = self._served[who]
         row[0] += prompt
         row[1] += output

@@ -61,3 +61,4 @@ class Record(msgspec.Struct, gc=False):
     alias: str = ""  # as the config names it
     limit_headers: tuple[tuple[bytes, bytes], ...] = ()  # what is left of the tenant's limits
     missed: tuple[tuple[str, int], ...] = ()  # why prompt tokens were not cached: cause and tokens
+    changed_at: int | None = None  # the token near which a change spoilt a hit

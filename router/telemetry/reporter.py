@@ -113,6 +113,8 @@ def fields_of(record: Record) -> dict[str, Any]:
         "prompt_tokens": record.reported_tokens or record.tokens or None,
         "predicted_cached": record.predicted if record.tokens else None,
         "cached": record.cached,
+        "missed": " ".join(map("%s:%d".__mod__, record.missed)),
+        "changed_at": record.changed_at,
         "hold_ms": _ms(record.hold_s),
         "queue_ms": _ms(record.queue_s),
         "first_token_ms": _ms(record.first_token_s),

@@ -18,8 +18,6 @@ from router.telemetry.usage_prices import Charge, Price, total_charge
 GROUPS = ("day", "month", "tenant", "model", "user", "alias", "route", "status")
 COUNTS = ("requests", "estimated_requests", "prompt_tokens", "cached_tokens", "output_tokens",
           "audio_seconds")  # fmt: skip
-CAUSES = ("new", "model_changed", "tools_changed", "system_changed", "messages_changed", "evicted",
-          "moved", "replica_restarted")  # fmt: skip
 
 
 class Row(NamedTuple):

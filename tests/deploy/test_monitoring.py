@@ -62,7 +62,8 @@ async def test_every_query_finds_data_in_a_real_prometheus(stack, redis, tmp_pat
         for n in range(20):
             body = chat(n % 5 or random.random(), "Hello", model="chat", stream=True)
             await routers[n % 2].post(body, headers=key("acme" if n else "bolt"))
-        # Neither happens here, and their panels need a series.
+        # None of these happens here, and their panels need a series.
+        routers[0].app.metrics.missed_tokens["acme", "evicted"] += 1
         routers[0].app.metrics.retries["busy",] += 1
         routers[0].app.metrics.transfers["split", "done"] += 1
         for query in list(queries):

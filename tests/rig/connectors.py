@@ -94,6 +94,8 @@ class Connected(Replica):
 
     async def _generate(self, http):
         body = json.loads(await http.read(), object_pairs_hook=_once_each)
+        if "tools" in body and "X-Request-Id" not in http.headers:
+            return await super()._generate(http)  # the router's self-check
         self.bodies.append(body)
         params = (self.has_connector and body.get("kv_transfer_params")) or {}
         prompt = [body.get(name) for name in _PROMPT_FIELDS]

@@ -53,6 +53,11 @@ def _health(server: Server) -> list[Condition]:
         found.append(Condition("bad", "ejected", f"Ejected: {cause}.", fix))
     if server.asleep:
         found.append(Condition("warn", "asleep", "Its engine is asleep.", "Call its `/wake_up`."))
+    elif server.is_paused:
+        found.append(Condition("warn", "paused", "Its engine is paused.", "Call its `/resume`."))
+    elif server.readiness == "unready" and server.health == "up":
+        text = "Its /health_generate fails, so it is stopping or its engine is stuck."
+        found.append(Condition("warn", "unready", text, _ITS_LOG))
     if server.is_drained:
         is_empty = not any(replica.requests for replica in server.replicas)
         text = f"Listed under drain, and {'empty' if is_empty else 'finishing its requests'}."

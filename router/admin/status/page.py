@@ -17,8 +17,9 @@ from typing import Any
 from router.admin.status import tenants
 from router.admin.status.advice import problems
 from router.admin.status.archive import Archive
-from router.admin.status.conditions import Condition, conditions_of
+from router.admin.status.conditions import LEVELS, Condition, conditions_of
 from router.admin.status.engines import Engines, has_counters
+from router.admin.status.misses import miss_problems, miss_rows
 from router.admin.status.parts import Parts
 from router.admin.status.replicas import Group, by_model_and_role
 from router.admin.status.search import Search
@@ -76,7 +77,9 @@ class StatusPage:
             yield b""
         yield b"{" + _members(self._summary(census, now))
         found = problems(parts, conditions, traffic, self.engines, census)
-        yield b"," + _members({"problems": [problem._asdict() for problem in found]})
+        misses = miss_rows(traffic, parts.fleet)
+        found = sorted([*found, *miss_problems(misses)], key=lambda p: LEVELS.index(p.level))
+        yield b"," + _members({"problems": [p._asdict() for p in found], "misses": misses})
         names = tenants.busiest(parts.decider, traffic, census, query.get("tenant", ""))
         yield b""
         described = [tenants.describe_tenant(n, parts.decider, traffic, census) for n in names]

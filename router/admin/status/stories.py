@@ -77,6 +77,10 @@ def _why(record: Record) -> str:
     why = [words.REASONS.get(record.reason, "")]
     if record.attempts > 1:
         why.insert(0, f"This was attempt {record.attempts}.")
+    if record.not_resumed:
+        why.append(f"Its stream was cut, and could not go on because of {record.not_resumed}.")
+    elif record.resumes:
+        why.append(f"Its stream was cut, and went on from there on {record.replica}.")
     if record.transfer == "split":
         why.append(f"Its prompt was computed on {record.source}, and handed over.")
     elif record.transfer == "pull":
@@ -102,7 +106,9 @@ def _timeline(
     if record.transfer == "split" and record.prefill_s is not None:
         ends.append((spent_s + record.prefill_s, "prefill", f"Prefill on {record.source}"))
     has_failed = bool(record.failed_attempts) and record.failed_attempts[-1][0] == record.replica
-    if record.first_token_s is not None:
+    if record.resumes and not record.not_resumed:
+        ends.append((total_s, "answer", f"Resumed on {record.replica}"))
+    elif record.first_token_s is not None:
         ends.append(
             (record.first_token_s, "prefill", f"Until the first token from {record.replica}")
         )

@@ -70,6 +70,8 @@ class Traffic:
         self.by_replica = Trailing[str](MINUTE_S, now)
         self.failed_attempts = Trailing[str](MINUTE_S, now)  # by replica
         self.by_alias = Trailing[tuple[str, str]](MINUTE_S, now)
+        self.missed = Trailing[tuple[str, str, str]](HISTORY_S, now)  # by tenant, model and cause
+        self.changed_at: dict[tuple[str, str], int] = {}  # the latest, by tenant and cause
         measures = ("requests", "failed", *_TOKENS)
         self.by_tenant = {measure: Trailing[str](MINUTE_S, now) for measure in measures}
 
@@ -102,6 +104,19 @@ class Traffic:
         )
         self.by_tenant["requests"].add(count("tenant"), now)
         self._add_tokens(placed, now)
+        self._add_misses(having("missed"), now)
+
+    def _add_misses(self, records: Sequence[Record], now: float) -> None:
+        gains: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        for record in records:
+            for cause, tokens in record.missed:
+                gains[record.tenant, record.model, cause] += tokens
+                if record.changed_at is not None and cause.endswith("_changed"):
+                    self.changed_at[record.tenant, cause] = record.changed_at
+        self.missed.add(gains, now)
+        if len(self.changed_at) > 2 * len(self.missed.totals):
+            live = {(tenant, cause) for tenant, _, cause in self.missed.totals}
+            self.changed_at = {key: at for key, at in self.changed_at.items() if key in live}
 
     def add_under_way(self, under_way: Mapping[int, Record], now: float) -> None:
         timed = self._timed

@@ -31,6 +31,8 @@ REASONS = {
 
 # Why an attempt failed.
 CAUSES = {
+    "failed": "ended its stream with an error",
+    "stopped": "was stopped",
     "refused": "refused the connection",
     "unreachable": "did not accept the connection in time",
     "reset": "closed the connection without an answer",

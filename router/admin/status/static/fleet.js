@@ -1,8 +1,8 @@
-// Replicas by model and role, and tenants.
+// Replicas by model and role, tenants, and why their prompts missed.
 
 import { bar } from "./charts.js";
 import { draw, h, table, withCode } from "./dom.js";
-import { NONE, count, percent, plural, short, span, wholePercent } from "./format.js";
+import { NONE, count, duration, percent, plural, short, span, wholePercent } from "./format.js";
 
 const ROWS_SHOWN = 12;
 const ROWS_MORE = 50; // hundreds of rows at once would make every redraw slow
@@ -121,4 +121,19 @@ export function drawTenants(status, filter, expanded) {
       button,
     ),
   );
+}
+
+const MISS_COLUMNS = [
+  ["Tenant", "name", (row) => h("b", row.tenant || "All callers")],
+  ["Cause", "wide", (row) => `${row.text}${row.changed_at == null ? "" : `, near token ${count(row.changed_at)}`}`],
+  ["GPU time", "number", (row) => duration(row.gpu_s)],
+  ["Tokens", "number", (row) => short(row.tokens)],
+  ["Of its misses", "number", (row) => percent(row.share)],
+  ["What to do", "limits", (row) => h("span.fix", withCode(row.fix))],
+];
+
+export function drawMisses({ misses }) {
+  if (!misses.length) return draw("misses", h("p.card.empty", "Only new text has missed the cache in the last ten minutes."));
+  const title = h("div.title", h("span.faint", "This router's last ten minutes, costliest first. New text is left out."));
+  draw("misses", h("div.card.group", title, table("rows", MISS_COLUMNS, misses, (row) => `${row.tenant} ${row.cause}`)));
 }

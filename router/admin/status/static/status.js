@@ -1,6 +1,6 @@
 // Asks the router for its figures, and says so when they have gone stale.
 
-import { drawReplicas, drawTenants } from "./fleet.js";
+import { drawMisses, drawReplicas, drawTenants } from "./fleet.js";
 import { span } from "./format.js";
 import { drawOverview, drawState, drawTiles } from "./overview.js";
 import { drawDecisions, drawRequests } from "./requests.js";
@@ -34,6 +34,7 @@ function drawTables() {
   if (!status) return;
   drawReplicas(status, replicaFilter.value, expanded);
   drawTenants(status, tenantFilter.value, expanded);
+  drawMisses(status);
 }
 
 function drawStale() {
