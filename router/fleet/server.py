@@ -82,6 +82,7 @@ class Server:
         self.base_path = self.url.raw_path.rstrip("/")
         self.health: Health = "unknown"
         self.problem = ""
+        self.refuses_connections = False
         self.ejected = False
         self.has_left = False
         self.is_drained = (
@@ -193,6 +194,7 @@ class Server:
 
     def note_up(self) -> None:
         self.health, self.problem, self._in_doubt_until = "up", "", None
+        self.refuses_connections = False
         log.info("replica %s is up, serving %s", self.name, self.models.base)
         self.ask_for_canary()
         self._listener.server_changed(self)
@@ -200,6 +202,7 @@ class Server:
     def note_down(self, cause: str, answered_at: float | None = None) -> None:
         """`answered_at` is given if something still answers at its address, with an error."""
         was = self.health, self.is_usable, bool(self.verdicts)
+        self.refuses_connections = answered_at is None
         if answered_at is None:
             self._in_doubt_until = None
         elif self.health == "up":

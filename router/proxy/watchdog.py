@@ -19,6 +19,8 @@ from router.proxy.wire.downstream import is_backed_up
 
 _SWEEP_S = 0.25
 _GRACE_S = 1.0  # bytes this recent show a server alive, whatever its probes say
+# vLLM stops listening once its engine has gone, and may then leave its streams open for ever.
+_STOPPED_AFTER_S = 3.0
 _ATTEMPTS_PER_TURN = 500
 
 
@@ -76,6 +78,12 @@ class Watchdog:
             server.is_awaited or not self._has_better_than(server, now)
         ):
             attempt.active_at = now  # the whole fleet has paused, which counts toward no timeout
+        elif (
+            server.refuses_connections
+            and attempt.is_answering
+            and (min(waited, now - server.progress_at) > _STOPPED_AFTER_S)
+        ):
+            attempt.abort("stopped")
         elif waited > (timeouts.silence_s if attempt.is_answering else timeouts.first_byte_s):
             attempt.abort("timeout")
         elif self._is_stuck(attempt, min(waited, now - attempt.server.progress_at), now) and (

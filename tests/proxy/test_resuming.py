@@ -35,8 +35,9 @@ class Greedy:
     async def answer(self, replica, http):
         body = await http.json()
         if http.path == "/detokenize":
-            tokens = map(self.encoder.tokenizer.id_to_token, body["tokens"])
-            return web.json_response({"prompt": "".join(f" {token}" for token in tokens)})
+            return web.json_response(
+                {"prompt": self.encoder.tokenizer.decode(body["tokens"], False)}
+            )
         if http.path == "/tokenize":
             if self.shift and body.get("continue_final_message"):
                 body["messages"][-1]["content"] = self.shift + body["messages"][-1]["content"]
@@ -182,3 +183,15 @@ async def test_a_lack_of_buffers_costs_a_stream_only_its_resume(start):
     assert text_in(reply) == "".join(WORDS[:390]) and b"stream_cut" in reply.body
     assert router.app.reporter.recent[-1].not_resumed == "a lack of buffers"
     await router.settled()
+
+
+async def test_a_whole_reply_that_a_stopping_replica_aborted_is_asked_for_again(stack):
+    async def stop(request):
+        stopping.health_status = 503
+        return web.json_response({"choices": [{"finish_reason": "abort"}]})
+
+    stopping, other = await stack.replicas(2)
+    router = await stack.router([stopping, other], policy="round-robin")
+    stopping.fault = stop
+    assert {(await router.post(chat(n))).replica for n in range(2)} == {other.name}
+    assert len(stopping.seen) == 1

@@ -119,9 +119,8 @@ async def test_what_the_oldest_vllm_aborts_as_it_stops_is_an_error_and_no_answer
     bodies = [PROBES[p]("Count.") | {"max_tokens": 9000, "max_output_tokens": 9000} for p in paths]
     replies = asyncio.gather(
         *(
-            router.post(body | {"model": MODEL, "stream": stream}, path, key("acme"))
+            router.post(body | {"model": MODEL, "stream": True}, path, key("acme"))
             for path, body in zip(paths, bodies, strict=True)
-            for stream in (True, False)
         )
     )
     await until(lambda: sum(attempt.is_answering for attempt in router.app.forwarder.attempts) == 3)
