@@ -36,7 +36,7 @@ TOPICS = (
     "tea",
     "bees",
 )
-TOKENS = 64
+TOKENS, WAVES = 80, 3
 # Reasoning is laid out as Qwen3 does it.
 TEMPLATE = (
     "{% if tools %}{{ '<|im_start|>system\\n' ~ tools | tojson ~ '<|im_end|>\\n' }}{% endif %}"
@@ -128,7 +128,7 @@ async def whole(answer: AsyncIterator[Any], after_s: float = 0) -> tuple[list[st
 async def cut_answers(
     server: vllm.Server, config: list[str], number: int, prompts: int
 ) -> Counter[tuple[str, str]]:
-    """All the answers begin on `server`, at different times, so that each is cut at another point."""
+    """All the answers begin on `server`, in waves, so that they are cut at different points."""
     found, jobs = Counter[tuple[str, str]](), [(k, t) for k in KINDS for t in TOPICS[:prompts]]
     with processes.router([], *config, env=SECRET) as router:
         sdks = Sdks(router.url)
@@ -141,10 +141,10 @@ async def cut_answers(
                 yield piece
 
         tasks = []
-        for job in random.sample(jobs, len(jobs)):
-            tasks.append((job, asyncio.create_task(whole(watched(job)))))
-            first, lead = tasks[0][0], len(tasks) * TOKENS * 3 // 4 // len(jobs)
-            while not ((progress[job] and progress[first] >= lead) or tasks[0][1].done()):
+        for wave in (jobs[start::WAVES] for start in random.sample(range(WAVES), WAVES)):
+            tasks += [(job, asyncio.create_task(whole(watched(job)))) for job in wave]
+            pieces = random.randint(3, 20)
+            while not all(progress[job] >= pieces or task.done() for job, task in tasks):
                 await asyncio.sleep(0.01)
         (server.signal if number == signal.SIGKILL else server.process.send_signal)(number)
         for job, task in tasks:

@@ -67,7 +67,7 @@ class Waiting:
         job, parsed, request = decision.job, decision.parsed, decision.request
         caller, prompt = decision.caller, job.prompt
         max_hold_s, job.max_wait_s = self._settings.bounds(caller.max_hold_s, caller.max_wait_s)
-        job.waits_its_turn = request.route.takes_ids
+        job.is_rollout = request.route.takes_ids
         learnt, job.waited_s = self._hang_ups.recall(decision, request.record.started_at)
         if not self._scheduler.could_hold(job):
             return

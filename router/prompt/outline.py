@@ -39,7 +39,7 @@ def outline_of(
         if isinstance(content, Chat):
             _read_chat(outline, content, tokens_per_char)
         elif isinstance(content, str):
-            outline.pieces = _plain_pieces(content.encode(), space, tokens_per_char)
+            _read_plain(outline, content.encode(), tokens_per_char)
     except (UnicodeEncodeError, RecursionError, OverflowError, TypeError):
         return None
     return outline
@@ -59,7 +59,7 @@ def _read_chat(outline: Outline, chat: Chat, tokens_per_char: float) -> None:
     # Blocks are counted from the end, so that a change of length near the start does not shift them.
     for text in (system, _texts(messages[first : first + 1])):
         if len(text) >= _BLOCK_CHARS:
-            outline.pieces.append(_blocks(text, space, tokens_per_char, from_end=True))
+            outline.pieces.append(_blocks(text, space, tokens_per_char))
     outline.turn = _turn(messages, first, len(messages), space)
     end = len(messages)
     while end > first and messages[end - 1]["role"] != "assistant":
@@ -69,18 +69,25 @@ def _read_chat(outline: Outline, chat: Chat, tokens_per_char: float) -> None:
     outline.last_turn = _turn(messages, first, end, space) if end > first else 0
 
 
-def _plain_pieces(text: bytes, space: int, tokens_per_char: float) -> list[tuple[float, list[int]]]:
-    """A plain prompt may also grow at its end, so its blocks are counted from its second line."""
-    if len(text) < _BLOCK_CHARS:
-        return []
-    return [_blocks(text[text.find(b"\n", 0, _BLOCK_CHARS) + 1 :], space, tokens_per_char, False)]
+def _read_plain(outline: Outline, text: bytes, tokens_per_char: float) -> None:
+    """Its first block stands for a system prompt. It may change anywhere and grow at its end, so
+    blocks end at line breaks, where two versions of it fall into step again."""
+    outline.system = xxh3_64_intdigest(text[:_BLOCK_CHARS], outline.space)
+    size, start, hashes = 2 * _block_size(len(text) // 8), 0, []
+    while start + size <= len(text):
+        end = text.rfind(b"\n", start, start + size) + 1 or start + size
+        hashes.append(xxh3_64_intdigest(text[start:end], outline.space))
+        start = end
+    outline.pieces = [(tokens_per_char * start / len(hashes), hashes)] if hashes else []
 
 
-def _blocks(
-    text: bytes, space: int, tokens_per_char: float, from_end: bool
-) -> tuple[float, list[int]]:
-    size = _BLOCK_CHARS << (len(text) // (_BLOCK_CHARS * _MOST_BLOCKS)).bit_length()
-    starts = range(len(text) % size if from_end else 0, len(text) - size + 1, size)
+def _block_size(chars: int) -> int:
+    return _BLOCK_CHARS << (chars // (_BLOCK_CHARS * _MOST_BLOCKS)).bit_length()
+
+
+def _blocks(text: bytes, space: int, tokens_per_char: float) -> tuple[float, list[int]]:
+    size = _block_size(len(text))
+    starts = range(len(text) % size, len(text), size)
     return tokens_per_char * size, [xxh3_64_intdigest(text[at : at + size], space) for at in starts]
 
 

@@ -30,9 +30,8 @@ class Job(msgspec.Struct, eq=False):
     is_pinned: bool = False  # it refers to a response that one replica has stored
     max_hold_s: float = 0.0  # the longest that it may wait for cache room
     max_wait_s: float | None = None  # in place of the queue's
-    waits_its_turn: bool = (
-        False  # in the router, so that it can go to whichever replica frees first
-    )
+    # A trainer's. It queues in the router, so that it can go to whichever replica is free first.
+    is_rollout: bool = False
     waited_s: float = 0.0  # by earlier tries, whose place in the line it takes
     # For a request that cannot be read until its model has a replica. It is answered with "ready".
     is_ready: Callable[[], bool] | None = None

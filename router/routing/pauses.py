@@ -43,6 +43,9 @@ class Pauses:
                 0, min(pause, self._usual_s) - self.keep_s
             )
 
+    def is_next_turn(self, chain: bytes) -> bool:
+        return self._continued(chain) is not None
+
     def is_slow(self, chain: bytes, now: float) -> bool:
         """Whether its conversation pauses far longer than most, as a person's does among agents."""
         mark = self._continued(chain)

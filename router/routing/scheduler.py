@@ -96,6 +96,8 @@ class Scheduler:
         """None if the job waits. The caller then sets its `deliver`, which is called once."""
         self.placer.advance(now)
         job.arrived_at, job.max_wait_s = now, job.max_wait_s or self._limits.max_wait_s
+        if job.is_rollout and not self.queue.jobs:
+            self._note_new_batch(job)
         found = self._attempt(job, now)
         if isinstance(found, Lease):
             return found
@@ -167,6 +169,14 @@ class Scheduler:
         for job in [job for job in self.queue.jobs if job.waits_for == "no_room"]:
             self._give_up(job, now, is_full=False)
 
+    def _note_new_batch(self, job: Job) -> None:
+        """A new rollout on an idle fleet begins a batch, so the last batch's histories are over."""
+        able, protection = self._pool.candidates(job.constraint), self.placer.protection
+        is_idle = able and not any(replica.requests for replica in able)
+        if is_idle and not protection.pauses[able[0].model].is_next_turn(job.prompt.chain):
+            for replica in able:
+                protection.release_idle(replica)
+
     def _attempt(self, job: Job, now: float) -> Lease | Wait:
         if job.is_ready or not (able := self._pool.candidates(job.constraint)):
             return "no_replica"
@@ -176,9 +186,7 @@ class Scheduler:
             if not candidates and not self._is_never_held(job, able[0].model):
                 return "no_room"
             candidates = candidates or able
-        if limits.max_requests != 0 and (
-            job.flow.has_rivals or job.max_wait_s or job.waits_its_turn
-        ):
+        if limits.max_requests != 0 and (job.flow.has_rivals or job.max_wait_s or job.is_rollout):
             candidates = self._unsaturated(job, match, candidates)
             if not candidates:
                 return "saturated"

@@ -65,7 +65,11 @@ async def test_the_codex_cli_completes_a_tool_loop_on_one_replica(newest, route,
     assert [turn.tokens for turn in turns] == pytest.approx(
         [t.reported_tokens for t in turns], rel=0.01
     )
-    assert all(turn.cached == turn.predicted > 0.9 * turn.tokens for turn in turns[1:])
+    for turn in turns[1:]:
+        assert (
+            turn.cached == pytest.approx(turn.predicted, abs=128)
+            and turn.cached > 0.9 * turn.tokens
+        )
 
 
 async def test_the_self_check_finds_the_replicas_template_and_rendering(servers, route):

@@ -69,6 +69,16 @@ async def test_each_mistake_is_named_and_the_causes_add_up(tooled, api, team, ca
     assert found["new"] < 1.35 * sum(bills[n].prompt for n in (3, 7)) - bills[0].prompt + 400
 
 
+@pytest.mark.parametrize(
+    ("team", "cause"), [("timestamp", "system_changed"), ("trimmed-history", "messages_changed")]
+)
+async def test_a_change_is_found_in_a_plain_prompt(tooled, team, cause):
+    _, (router,) = await tooled()
+    for turn in range(5):
+        await send(router, team, "completions", 1, turn)
+    assert causes(router).keys() == {"new", cause}
+
+
 async def test_a_timestamp_is_found_in_single_questions_and_shown_on_the_status_page(tooled):
     _, (router,) = await tooled()
     for conversation in range(16):

@@ -39,7 +39,7 @@ class AgentRun:
         self._scope, self._judged_from = scope, judged_from
 
     def start(self, loop: ClosedLoop, group: str = "") -> None:
-        self._is_batch = self.world.jobs_wait_their_turn = loop.group > 0
+        self._is_batch = self.world.sends_rollouts = loop.group > 0
         for number in range(loop.agents):
             self.add(loop.steps(number), group)
 

@@ -70,7 +70,7 @@ class World:
         self.routers = [SimRouter(setup, engines, pool) for _ in range(setup.routers)]
         self._tenants: set[str] = set()
         self._is_sharing = False
-        self.jobs_wait_their_turn = False  # as on the token route
+        self.sends_rollouts = False  # as on the token route
 
     def add_replica(self) -> None:
         name = f"replica{self.setup.seed}-{len(self.gpus)}"
@@ -133,7 +133,7 @@ class World:
         if self.setup.deals_by_tenant:
             router = self.routers[sum(outcome.arrival.tenant.encode()) % len(self.routers)]
         job = outcome.job = Job(outcome.arrival.prompt, flow=self._flow(outcome.arrival.tenant))
-        job.max_hold_s, job.waits_its_turn = self.setup.longest_hold_s, self.jobs_wait_their_turn
+        job.max_hold_s, job.is_rollout = self.setup.longest_hold_s, self.sends_rollouts
         if answer := router.scheduler.submit(job, self.now):
             self._send(outcome, router, answer)
         else:
