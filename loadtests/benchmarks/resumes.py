@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import random
 import signal
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -146,13 +147,20 @@ async def cut_answers(
             pieces = random.randint(3, 20)
             while not all(progress[job] >= pieces or task.done() for job, task in tasks):
                 await asyncio.sleep(0.01)
+        found.update((job[0], "cut") for job, task in tasks if not task.done())
         (server.signal if number == signal.SIGKILL else server.process.send_signal)(number)
         for job, task in tasks:
             (texts, ending), (expected, expected_ending) = await task, uncut[jobs.index(job)]
             is_equal = "".join(texts) == "".join(expected) and ending == expected_ending
             found[job[0], "failed" if ending == "failed" else "equal" if is_equal else "other"] += 1
             if not is_equal:
-                print(job, repr("".join(expected)), expected_ending, repr("".join(texts)), ending)
+                print(
+                    job,
+                    ["".join(expected), "".join(texts)],
+                    expected_ending,
+                    ending,
+                    file=sys.stderr,
+                )
         found["all", "resumed"] = int(metric(router, "cut_streams_total", 'outcome="resumed"'))
     return found
 
@@ -177,12 +185,13 @@ def compare(signals: list[str], prompts: int) -> None:
                 config = config_flags(folder, tokenizer=str(tokenizer), **settings)
                 found = asyncio.run(cut_answers(server, config, signal.Signals[name], prompts))
                 rows += [
-                    [name, k, *(found[k, n] for n in ("equal", "other", "failed"))] for k in KINDS
+                    [name, k, *(found[k, n] for n in ("cut", "equal", "other", "failed"))]
+                    for k in KINDS
                 ]
                 print(
                     f"{name}: {found['all', 'resumed']} of {len(KINDS) * prompts} were cut and resumed"
                 )
-    print_table(["Signal", "Stream", "Equal", "Another answer", "Failed"], rows)
+    print_table(["Signal", "Stream", "Under way", "Equal", "Another answer", "Failed"], rows)
     if any(row[-1] for row in rows) or not found["all", "resumed"]:
         raise typer.Exit(1)
 

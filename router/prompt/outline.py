@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from router.prompt.inputs import Chat, Message
 
 _BLOCK_CHARS, _MOST_BLOCKS = 256, 32  # blocks double until a text has no more than that
-_TURN_MESSAGES = 3  # so many in a row tell a conversation from any other
+_TURN_MESSAGES = 2  # an answer and what follows it tell a conversation from any other
 _HEAD_ROLES = ("system", "developer")
 
 _encode = msgspec.json.Encoder().encode

@@ -2,13 +2,19 @@
 
 import asyncio
 import json
+import os
 import random
 import sys
+import types
 import typing
 
 import typing_extensions
 
 typing.TypedDict = typing_extensions.TypedDict  # SkyRL is written for Python 3.12
+# These packages' own imports would need ray and more, none of which the client uses.
+for package in ("skyrl.train.utils",):
+    sys.modules[package] = module = types.ModuleType(package)
+    module.__path__ = [f"{os.environ['PYTHONPATH']}/{package.replace('.', '/')}"]
 
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import (  # noqa: E402
     RemoteInferenceClient,
