@@ -3,14 +3,19 @@
 import json
 from typing import Any
 
-from router.prompt.inputs import BILLING_LINE, TEXT_KEYS, Message, Tick
+from router.prompt.inputs import BILLING_LINE, TEXT_KEYS, Message, Tick, Version
 
 # vLLM hands a template a part's other keys as they came.
 _KNOWN_PART_KEYS = frozenset(("type", "uuid", "closed", "is_media", *TEXT_KEYS.values()))
 
 
 def normalise(
-    messages: list[Message], tick: Tick, *, as_parts: bool = False, name_first: bool = False
+    messages: list[Message],
+    tick: Tick,
+    *,
+    as_parts: bool = False,
+    name_first: bool = False,
+    vllm: Version = (),
 ) -> list[Message]:
     """Each message with the fields that vLLM keeps; content is a string, or a list of parts.
 
@@ -24,13 +29,18 @@ def normalise(
             conversation.append({"role": role, "content": content})
             continue
         tick()
+        if not content and vllm >= (0, 35) and role == "assistant":
+            content = message.get("refusal") or content
         if as_parts or type(content) is not str or content.startswith(BILLING_LINE):
             content = content_of(role, content, as_parts, tick)
         shaped = {"role": role, "content": content}
         if len(message) > 2 or "content" not in message:
             _copy_extras(message, shaped, name_first, tick)
-        if role == "developer":
+        # The transformers that comes with vLLM 0.36 drops nulls, and gives reasoning a third name.
+        if role == "developer" and (vllm < (0, 36) or message.get("tools") is not None):
             shaped["tools"] = message.get("tools")
+        if vllm >= (0, 36) and (reasoning := shaped.get("reasoning")):
+            shaped = {"thinking": reasoning, **shaped}
         conversation.append(shaped)
     return conversation
 
@@ -40,7 +50,7 @@ def developer_as_system(conversation: list[Message]) -> list[Message]:
     for message in conversation:
         if message["role"] == "developer":
             message["role"] = "system"
-            del message["tools"]
+            message.pop("tools", None)
     if all(message["role"] != "system" for message in conversation[1:]):
         return conversation
     texts, rest = [], []

@@ -57,6 +57,7 @@ class Chat(msgspec.Struct):
     # Where it disables thinking, these are the variables for a template with no effort `none`.
     low_effort_variables: dict[str, Any] | None = None
     from_responses: bool = False
+    vllm: Version = NEWEST  # the release that is to render it
     media: Sequence[Media] = ()  # what the stand-ins among the messages have replaced
 
 

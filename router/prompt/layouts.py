@@ -69,6 +69,8 @@ class BuiltIn:
         if self._layout == "harmony":
             return "".join(harmony.render(chat, self._now(), tick))
         chat.messages = normalise(messages, tick)
+        if self._layout == "deepseek_v41" and chat.tools and chat.vllm >= (0, 35):
+            chat.tools = [tool for tool in chat.tools if not tool["function"].get("defer_loading")]
         # These two keep Claude Code's billing line. It varies, so filler takes its place.
         first = messages[0].get("content")
         has_line = isinstance(first, str) and first.startswith(BILLING_LINE)

@@ -45,7 +45,7 @@ def read_messages(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input]
     if tools is not None:
         tools = [function_tool({**tool, "parameters": _schema(tool)}) for tool in tools]
     messages, media = with_stand_ins(messages, tick)
-    chat = Chat(messages, tools, may_hoist_system=True, media=media)
+    chat = Chat(messages, tools, may_hoist_system=True, vllm=vllm, media=media)
     if body.get("thinking", {}).get("type") in ("disabled", "between_tools"):
         chat.variables, chat.low_effort_variables = variables("none"), variables("low")
     else:

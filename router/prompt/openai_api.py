@@ -53,15 +53,10 @@ def _chat(
     tools = body.get("tools")
     if tools is not None:
         tools = [function_tool(tool["function"], tool.get("defer_loading")) for tool in tools]
-    if vllm >= (0, 35) and b"refusal" in body.raw:
-        messages = [_with_refusal(message) for message in messages]
     messages, media = with_stand_ins(messages, tick)
-    return _input(body, Chat(messages, tools, variables, media=media), special_tokens=False)
-
-
-def _with_refusal(message: dict[str, Any]) -> dict[str, Any]:
-    refusal = message["role"] == "assistant" and message.get("refusal")
-    return {**message, "content": message.get("content") or refusal} if refusal else message
+    return _input(
+        body, Chat(messages, tools, variables, vllm=vllm, media=media), special_tokens=False
+    )
 
 
 def _plain(body: Body, prompt: Any, tick: Tick) -> list[Input]:

@@ -31,8 +31,8 @@ def read_responses(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input
     tools = body.get("tools")
     for item in items:
         tick()
-        if item.get("type") == "additional_tools":
-            tools = merged(tools or [], item["tools"]) if vllm >= (0, 35) else tools
+        if item.get("type") == "additional_tools" and vllm >= (0, 35):
+            tools = merged(tools or [], item["tools"])
         else:
             _append(messages, item, vllm)
 
@@ -48,7 +48,7 @@ def read_responses(body: Body, tick: Tick, vllm: Version = NEWEST) -> list[Input
     )
     tools = [function_tool(function) for function in functions(tools, vllm)] if tools else None
     messages, media = with_stand_ins(messages, tick)
-    return [Input(Chat(messages, tools, variables, from_responses=True, media=media))]
+    return [Input(Chat(messages, tools, variables, from_responses=True, vllm=vllm, media=media))]
 
 
 def _append(messages: list[Message], item: dict[str, Any], vllm: Version) -> None:

@@ -64,7 +64,7 @@ class ChatTemplate:
         if chat.may_hoist_system and self.merges_inline_system:
             messages = hoist_system(messages)
         conversation = normalise(
-            messages, tick, as_parts=self._as_parts, name_first=chat.from_responses
+            messages, tick, as_parts=self._as_parts, name_first=chat.from_responses, vllm=chat.vllm
         )
         if not self._has_developer_role and "developer" in map(_role, conversation):
             conversation = developer_as_system(conversation)

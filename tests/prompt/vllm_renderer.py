@@ -35,14 +35,13 @@ def renderer_of(model, tokenizer, mode):
 
 
 async def render_all(requests, model, tokenizer=None, mode="auto", template=None, kwargs=None):
-    online = OnlineRenderer(
-        *renderer_of(model, tokenizer or model, "auto" if mode == "harmony" else mode),
-        request_logger=None,
-        chat_template=template,
-        chat_template_content_format="auto",
-        default_chat_template_kwargs=kwargs,
-        enable_auto_tools=True,
-    )
+    config, renderer = renderer_of(model, tokenizer or model, "auto" if mode == "harmony" else mode)
+    given = {"chat_template": template, "default_chat_template_kwargs": kwargs or {}}
+    given["chat_template_content_format"] = "auto"
+    if hasattr(renderer, "set_chat_template_config"):  # the oldest vLLM has no such step
+        renderer.set_chat_template_config(type(renderer.chat_template_config)(**given))
+        given = {}
+    online = OnlineRenderer(config, renderer, request_logger=None, enable_auto_tools=True, **given)
     online.use_harmony = mode == "harmony"  # vLLM sets it by the model's type
     efforts = DisabledThinkingEffortResolver(online)
 

@@ -23,7 +23,7 @@ from router.api.usage import read_usage
 from router.fleet.tokenizers.files import templates_in
 from router.prompt.body import Body
 from router.prompt.encoder import Encoder, Finding, TokenizerSpec
-from router.prompt.inputs import Chat, unlimited
+from router.prompt.inputs import Chat, Version, unlimited
 from router.prompt.layouts import layouts_of
 from router.prompt.openai_api import read_chat
 
@@ -90,14 +90,14 @@ class Prober:
     def __init__(self, http: aiohttp.ClientSession, url: str, model: str) -> None:
         self._http, self._url, self._model = http, url, model
 
-    async def samples(self) -> list[Sample]:
+    async def samples(self, vllm: Version) -> list[Sample]:
         """Leaves out the probes that the replica refuses, which is all if it has no /tokenize."""
         samples = []
         for probe in PROBES:
             ids = (await self._ask("/tokenize", probe)).get("tokens")
             if ids and isinstance(ids, list):
                 text = (await self._ask("/detokenize", {"tokens": ids})).get("prompt")
-                chat = read_chat(Body(json.dumps(probe).encode()), unlimited)[0].content
+                chat = read_chat(Body(json.dumps(probe).encode()), unlimited, vllm)[0].content
                 assert isinstance(chat, Chat)
                 samples.append(Sample(chat, ids, text if isinstance(text, str) else None))
         return samples

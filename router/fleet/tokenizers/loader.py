@@ -120,9 +120,10 @@ class TokenizerLoader:
                 await asyncio.sleep(10 * _POLL_S)
 
     async def _check(self, base: str, spec: TokenizerSpec, server: Server, prober: Prober) -> None:
-        samples, ours = await prober.samples(), self._encoders[spec]
+        vllm = rendering_of(server.version)
+        samples, ours = await prober.samples(vllm), self._encoders[spec]
         finding = Finding("equal" if samples else "unchecked")
-        in_use = own = replace(spec, vllm=rendering_of(server.version), finding=finding)
+        in_use = own = replace(spec, vllm=vllm, finding=finding)
         if not agrees(ours, samples):
             search = partial(explain_difference, base, own, ours, samples, *await prober.settings())
             in_use = await _in_daemon_thread(search)

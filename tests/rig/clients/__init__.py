@@ -62,7 +62,7 @@ async def skyrl(router_url, replica_urls, model):
     if not (SKYRL / "done").exists():
         pip = ["uv", "pip", "install", "-q", "-p", vllm.home(), "--no-deps", "--target", SKYRL]
         subprocess.run([*pip, "--python-version", "3.12", "skyrl==0.5.0"], check=True)
-        subprocess.run([*pip, "cloudpathlib", "orjson", "loguru"], check=True)
+        subprocess.run([*pip, "cloudpathlib", "orjson", "loguru", "ray", "msgpack"], check=True)
         (SKYRL / "done").touch()
     command = (
         vllm.home() / "bin/python",

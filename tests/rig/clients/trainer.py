@@ -11,10 +11,9 @@ import typing
 import typing_extensions
 
 typing.TypedDict = typing_extensions.TypedDict  # SkyRL is written for Python 3.12
-# These packages' own imports would need ray and more, none of which the client uses.
-for package in ("skyrl.train.utils",):
-    sys.modules[package] = module = types.ModuleType(package)
-    module.__path__ = [f"{os.environ['PYTHONPATH']}/{package.replace('.', '/')}"]
+# This package's own imports need most of the trainer, and the client uses none of them.
+sys.modules["skyrl.train.utils"] = package = types.ModuleType("skyrl.train.utils")
+package.__path__ = [f"{os.environ['PYTHONPATH']}/skyrl/train/utils"]
 
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import (  # noqa: E402
     RemoteInferenceClient,
