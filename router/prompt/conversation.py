@@ -39,7 +39,7 @@ def normalise(
         # The transformers that comes with vLLM 0.36 drops nulls, and gives reasoning a third name.
         if role == "developer" and (vllm < (0, 36) or message.get("tools") is not None):
             shaped["tools"] = message.get("tools")
-        if vllm >= (0, 36) and (reasoning := shaped.get("reasoning")):
+        if vllm >= (0, 36) and (reasoning := shaped.get("reasoning")) is not None:
             shaped = {"thinking": reasoning, **shaped}
         conversation.append(shaped)
     return conversation

@@ -70,7 +70,11 @@ class BuiltIn:
             return "".join(harmony.render(chat, self._now(), tick))
         chat.messages = normalise(messages, tick)
         if self._layout == "deepseek_v41" and chat.tools and chat.vllm >= (0, 35):
-            chat.tools = [tool for tool in chat.tools if not tool["function"].get("defer_loading")]
+            loaded = "".join(m["content"] for m in chat.messages if m["role"] == "tool")
+            functions = ((tool, tool["function"]) for tool in chat.tools)
+            chat.tools = [
+                t for t, f in functions if not f.get("defer_loading") or f["name"] in loaded
+            ]
         # These two keep Claude Code's billing line. It varies, so filler takes its place.
         first = messages[0].get("content")
         has_line = isinstance(first, str) and first.startswith(BILLING_LINE)
