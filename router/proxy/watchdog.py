@@ -94,7 +94,9 @@ class Watchdog:
     def _is_stuck(self, attempt: Attempt, still_s: float, now: float) -> bool:
         server, decision = attempt.server, attempt.decision
         if server.is_paused:
-            needed_s = self._stalled_after_s
+            # One that came after the engine's last step has not begun, and loses nothing by moving.
+            is_untouched = attempt.active_at > server.progress_at and not attempt.is_answering
+            needed_s = _GRACE_S if is_untouched else self._stalled_after_s
         elif server.health == "frozen":
             # A stream with no token has shown that it loses little. Any other may be under way.
             is_untouched = decision.parsed.stream and not attempt.is_relayed

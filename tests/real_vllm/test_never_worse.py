@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from router.api.events import KEEP_ALIVE
 from router.fleet.metrics_page import parse_metrics
 from router.lab.workloads.words import text_of
 from tests.rig import clients, vllm
@@ -87,7 +86,7 @@ async def test_an_engine_reports_the_work_that_the_scaling_signal_counts(stack, 
     assert after.generated_tokens == before.generated_tokens + 50
 
 
-async def test_streams_move_off_a_paused_engine_that_sends_keep_alives(stack, servers, route):
+async def test_streams_move_off_an_engine_that_has_paused_alone(stack, servers, route):
     health = {"stalled_after_s": 3, "interval_s": 2}
     router = await route(servers[:2], policy="round-robin", health=health)
     await stack.http.post(f"{servers[0]}/pause?mode=keep", raise_for_status=True)
@@ -97,7 +96,6 @@ async def test_streams_move_off_a_paused_engine_that_sends_keep_alives(stack, se
     finally:
         await stack.http.post(f"{servers[0]}/resume")
     assert all(map(is_whole, replies))
-    assert any(reply.body.startswith(KEEP_ALIVE * 2) for reply in replies)
     assert not any(server.ejected for server in router.app.fleet.servers.values())
 
 

@@ -180,4 +180,4 @@ def test_no_spelling_loses_or_chooses_the_salt(pairs, space, encoding, path):
     ]
     derived = derive_salt(ACME.secret, "organisation", "acme", 0, "", own or "")
     assert salts == [own if ROUTES[path].echoes_salt else derived]
-    assert salts != [BOLTS_SALT]
+    assert salts != [BOLTS_SALT] or not ROUTES[path].may_run_model

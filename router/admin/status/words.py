@@ -52,6 +52,7 @@ _SEE_REPLICAS = "See the replicas' own logs."
 
 # What happened, and what mends it.
 ERRORS = {
+    "context_length_exceeded": ("Its prompt was too long for the model.", "Shorten it."),
     "bad_body": ("The body was not a valid request.", "Mend the client."),
     "unknown_rank": ("No replica has that data-parallel rank.", "Mend the client's `X-data-parallel-rank`."),
     "invalid_api_key": ("The credential was missing or wrong.", "Check the client's key against `tenants`."),
