@@ -31,7 +31,7 @@ def streams(count: int) -> object:
         (body := BodyBuffer(buffers, "")).add(random.randbytes(BODY_BYTES))
         kept.append(transcript := Transcript("openai", body))
         for event in random.choices(events, k=random.randint(0, 2 * ANSWER_TOKENS)):
-            transcript.keep(event)
+            transcript.feed(event)
     return kept
 
 
@@ -39,9 +39,9 @@ def conversations(count: int) -> object:
     history, replica = History(), Replica("replica")
     for _ in range(count):
         chain, last_turn = random.randbytes(PROMPT_TOKENS // STRIDE * WIDTH), 0
-        pieces = [(250.0, [random.getrandbits(64) for _ in range(32)])]
+        pieces = [(500.0, [random.getrandbits(64) for _ in range(16)])]
         for _ in range(TURNS):
-            outline = Outline(1, 2, 3, 4, random.getrandbits(64), last_turn, pieces)
+            outline = Outline(1, 2, 3, 4, random.getrandbits(64), last_turn, [], pieces)
             history.begin(replica, chain, outline)
             chain, last_turn = chain + random.randbytes(8 * WIDTH), outline.turn
     return history

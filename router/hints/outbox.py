@@ -92,5 +92,5 @@ class Outbox:
 
 
 def _size(hint: Hint) -> int:
-    pieces = sum(len(hashes) for _, hashes in hint.outline.pieces) if hint.outline else 0
+    pieces = sum(len(hashes) for _, hashes in hint.outline.opening) if hint.outline else 0
     return len(hint.chain) + _HINT_OVERHEAD_BYTES + _PIECE_BYTES * pieces

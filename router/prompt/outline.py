@@ -3,20 +3,25 @@
 A chain shows where a prompt parts from earlier ones, and nothing after that. The outline shows what
 after that point had been sent before, and so was a hit that some change has spoilt. Every hash is
 seeded by the cache salt, so one cache space's say nothing of another's.
-"""
 
-from typing import Any
+Every request pays for this, so long texts are only sampled.
+"""
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
 from router.prompt.inputs import Chat, Message
 
-_BLOCK_CHARS, _MOST_BLOCKS = 256, 32  # blocks double until a text has no more than that
-_TURN_MESSAGES = 2  # an answer and what follows it tell a conversation from any other
+Pieces = tuple[float, list[int]]  # the tokens that each stands for, and their hashes
+
+_SAMPLE_CHARS = 128  # from the start of each block
+_BLOCK_CHARS, _MOST_BLOCKS = 256, 16  # blocks double until a text has no more than that
+_PLAIN_BLOCKS = 4  # times as many, since a plain prompt has nothing else to go by
+_MOST_HEADS = 1024
 _HEAD_ROLES = ("system", "developer")
 
 _encode = msgspec.json.Encoder().encode
+_heads: dict[tuple[int, int], list[Pieces]] = {}  # most requests have a head that others had
 
 
 class Outline(msgspec.Struct, array_like=True, gc=False):
@@ -24,22 +29,21 @@ class Outline(msgspec.Struct, array_like=True, gc=False):
     model: int
     tools: int = 0
     system: int = 0
-    turn: int = 0  # of a conversation's last messages
+    turn: int = 0  # of a conversation's last two messages, which tell it from any other
     last_turn: int = 0  # what that was in the request before, if this one has an answer in it
-    # Each tool, and the blocks of the system prompt and the first message, with the tokens of each.
-    pieces: list[tuple[float, list[int]]] = []
+    head: list[Pieces] = []  # the tools, and the blocks of the system prompt
+    opening: list[Pieces] = []  # the blocks of a first message that has no answer yet
 
 
 def outline_of(
     content: Chat | str | list[int], model: str, salt: str, tokens_per_char: float
 ) -> Outline | None:
     try:
-        space = xxh3_64_intdigest(salt.encode())
-        outline = Outline(space, xxh3_64_intdigest(model.encode()))
+        outline = Outline(xxh3_64_intdigest(salt.encode()), xxh3_64_intdigest(model.encode()))
         if isinstance(content, Chat):
             _read_chat(outline, content, tokens_per_char)
         elif isinstance(content, str):
-            _read_plain(outline, content.encode(), tokens_per_char)
+            _read_plain(outline, content, tokens_per_char)
     except (UnicodeEncodeError, RecursionError, OverflowError, TypeError):
         return None
     return outline
@@ -49,59 +53,72 @@ def _read_chat(outline: Outline, chat: Chat, tokens_per_char: float) -> None:
     messages, space, first = chat.messages, outline.space, 0
     while first < len(messages) and messages[first]["role"] in _HEAD_ROLES:
         first += 1
+    system = "".join(map(_text, messages[:first]))
+    outline.system = xxh3_64_intdigest(system.encode(), space)
     if chat.tools:
-        tools = list(map(_encode, chat.tools))
-        hashes = [xxh3_64_intdigest(tool, space) for tool in tools]
-        outline.tools = xxh3_64_intdigest(_encode(hashes))
-        outline.pieces.append((tokens_per_char * sum(map(len, tools)) / len(tools), hashes))
-    system = _texts(messages[:first])
-    outline.system = xxh3_64_intdigest(system, space)
-    # Blocks are counted from the end, so that a change of length near the start does not shift them.
-    for text in (system, _texts(messages[first : first + 1])):
-        if len(text) >= _BLOCK_CHARS:
-            outline.pieces.append(_blocks(text, space, tokens_per_char))
-    outline.turn = _turn(messages, first, len(messages), space)
-    end = len(messages)
+        outline.tools = xxh3_64_intdigest(_encode(chat.tools), space)
+    if (head := _heads.get(key := (outline.tools, outline.system))) is None:
+        if len(_heads) >= _MOST_HEADS:
+            _heads.clear()
+        head = _heads[key] = _tools(chat, space, tokens_per_char) + _blocks(
+            system, space, tokens_per_char
+        )
+    outline.head, end = head, len(messages)
+    outline.turn = _turn(messages[max(first, end - 2) :], space)
     while end > first and messages[end - 1]["role"] != "assistant":
         end -= 1
     while end > first and messages[end - 1]["role"] == "assistant":
         end -= 1
-    outline.last_turn = _turn(messages, first, end, space) if end > first else 0
+    if end > first:
+        outline.last_turn = _turn(messages[max(first, end - 2) : end], space)
+    elif first < len(messages):
+        outline.opening = _blocks(_text(messages[first]), space, tokens_per_char)
 
 
-def _read_plain(outline: Outline, text: bytes, tokens_per_char: float) -> None:
+def _read_plain(outline: Outline, text: str, tokens_per_char: float) -> None:
     """Its first block stands for a system prompt. It may change anywhere and grow at its end, so
     blocks end at line breaks, where two versions of it fall into step again."""
-    outline.system = xxh3_64_intdigest(text[:_BLOCK_CHARS], outline.space)
-    size, start, hashes = 2 * _block_size(len(text) // 8), 0, []
+    outline.system = xxh3_64_intdigest(text[:_BLOCK_CHARS].encode(), outline.space)
+    size, start, hashes = _block_size(len(text) // _PLAIN_BLOCKS), 0, []
     while start + size <= len(text):
-        end = text.rfind(b"\n", start, start + size) + 1 or start + size
-        hashes.append(xxh3_64_intdigest(text[start:end], outline.space))
-        start = end
-    outline.pieces = [(tokens_per_char * start / len(hashes), hashes)] if hashes else []
+        hashes.append(
+            xxh3_64_intdigest(text[start : start + _SAMPLE_CHARS].encode(), outline.space)
+        )
+        start = text.rfind("\n", start, start + size) + 1 or start + size
+    outline.opening = [(tokens_per_char * start / len(hashes), hashes)] if hashes else []
+
+
+def _tools(chat: Chat, space: int, tokens_per_char: float) -> list[Pieces]:
+    if not (tools := list(map(_encode, chat.tools or ()))):
+        return []
+    each = tokens_per_char * sum(map(len, tools)) / len(tools)
+    return [(each, [xxh3_64_intdigest(tool, space) for tool in tools])]
+
+
+def _blocks(text: str, space: int, tokens_per_char: float) -> list[Pieces]:
+    """They are counted from the end, so that a change of length near the start does not shift them."""
+    if len(text) < _BLOCK_CHARS:
+        return []
+    size = _block_size(len(text))
+    starts = range(len(text) % size, len(text), size)
+    hashes = [xxh3_64_intdigest(text[at : at + _SAMPLE_CHARS].encode(), space) for at in starts]
+    return [(tokens_per_char * size, hashes)]
 
 
 def _block_size(chars: int) -> int:
     return _BLOCK_CHARS << (chars // (_BLOCK_CHARS * _MOST_BLOCKS)).bit_length()
 
 
-def _blocks(text: bytes, space: int, tokens_per_char: float) -> tuple[float, list[int]]:
-    size = _block_size(len(text))
-    starts = range(len(text) % size, len(text), size)
-    return tokens_per_char * size, [xxh3_64_intdigest(text[at : at + size], space) for at in starts]
-
-
-def _turn(messages: list[Message], first: int, end: int, space: int) -> int:
-    last = messages[max(first, end - _TURN_MESSAGES) : end]
-    return xxh3_64_intdigest(_texts(last) + _encode([m.get("tool_call_id") for m in last]), space)
-
-
-def _texts(messages: list[Message]) -> bytes:
-    """The same whether a text is a string or parts, and wherever a client puts `cache_control`."""
-    texts: list[Any] = []
+def _turn(messages: list[Message], space: int) -> int:
     for message in messages:
-        if type(content := message.get("content")) is list:
-            texts += [part if type(part) is str else part.get("text") or "" for part in content]
-        elif content:
-            texts.append(content)
-    return "".join(texts).encode()
+        text = _text(message)
+        ends = f"{len(text)} {message.get('tool_call_id')} {text[:_SAMPLE_CHARS]}{text[-_SAMPLE_CHARS:]}"
+        space = xxh3_64_intdigest(ends.encode(), space)
+    return space
+
+
+def _text(message: Message) -> str:
+    """The same whether it is a string or parts, and wherever a client puts `cache_control`."""
+    if type(content := message.get("content")) is list:
+        return "".join(part if type(part) is str else part.get("text") or "" for part in content)
+    return content or ""

@@ -27,7 +27,7 @@ class Attempt:
         "_pass_on",
         "_reads",
         "_reads_noticed",
-        "_splice",
+        "_splice", "_transcript",
         "aborted",
         "active_at",
         "connections",
@@ -58,6 +58,7 @@ class Attempt:
         self.target = ""  # the path to ask for, if not the client's
         self._connection: Connection | None = None
         self._splice: Splice | None = None
+        self._transcript: Transcript | None = None
         self._pass_on: Shortcut | None = None
         self._reads = self._reads_noticed = 0
         self.active_at = time.monotonic()
@@ -117,7 +118,7 @@ class Attempt:
         self, metering: Metering, transcript: Transcript | None, may_splice: bool
     ) -> None:
         """Call at a stream's first token. Later events may then go straight to the client."""
-        self.is_answering = True
+        self.is_answering, self._transcript = True, transcript
         self.decision.saw_first_token()
         if may_splice:
             marks = [self.decision.parsed.salt, metering.withheld]
@@ -146,6 +147,8 @@ class Attempt:
         if (chunks := self.chunks) == self._reads_noticed:
             return False
         self._reads_noticed, self.active_at = chunks, now
+        if self._transcript:
+            self._transcript.pack()
         return True
 
     def abort(self, cause: Cause) -> None:

@@ -111,6 +111,7 @@ async def _end_or_resume(
                     if salt and salt in data:
                         return withhold_echo(502, data, salt, b"")
                     transcript.keep(data)
+                    transcript.pack()
                     await response.write(attempt.decision.diagnosed(metering.feed(data), True))
             attempt.aborted = None
             return None

@@ -42,11 +42,19 @@ class _Recent(Generic[_K, _V]):
     def get(self, key: _K) -> _V | None:
         return self.new.get(key) or self._old.get(key)
 
+    def swap_all(self, keys: list[_K], value: _V) -> list[_V]:
+        """Gives the values that they had."""
+        found = list(filter(None, map(self.new.get, keys, map(self._old.get, keys))))
+        before = len(self.new)
+        self.new.update(dict.fromkeys(keys, value))
+        self._count(len(self.new) - before)
+        return found
+
     def put(self, key: _K, value: _V, size: int = 1) -> None:
         self.new[key] = value
-        self.count(size)
+        self._count(size)
 
-    def count(self, size: int) -> None:
+    def _count(self, size: int) -> None:
         self._used += size
         if self._used > self._size:
             self._old, self.new, self._used = self.new, {}, 0
@@ -129,7 +137,7 @@ class History:
                 case.finding = Finding(sent, STRIDE * min(strides, earlier.strides), earlier)
                 return
         shared, source = self._walk(chain, sent)
-        repeated, relative = self._repeated_pieces(outline, sent)
+        repeated, relative = self._repeated_pieces(outline, sent, source)
         if repeated <= (1 + _COUNT_ERROR) * shared + 2 * STRIDE:
             repeated = 0
         if before and STRIDE * before.strides > max(repeated, shared + 2 * STRIDE):
@@ -148,15 +156,19 @@ class History:
             runs.put(key, (rest, sent), len(rest) + _BYTES_PER_RUN)
         return offset // WIDTH * STRIDE, source
 
-    def _repeated_pieces(self, outline: Outline, sent: Sent) -> tuple[float, Sent | None]:
+    def _repeated_pieces(
+        self, outline: Outline, sent: Sent, source: Sent | None
+    ) -> tuple[float, Sent | None]:
         """The tokens of the pieces that were sent before, and the request that had the last."""
-        pieces, tokens, relative = self._pieces, 0.0, None
-        for each, hashes in outline.pieces:
-            if seen := list(filter(None, map(pieces.get, hashes))):
+        pieces, tokens, relative, groups = self._pieces, 0.0, None, outline.opening
+        if source and source.change_in(outline) == "messages_changed":  # it has the same head
+            tokens = sum(each * len(hashes) for each, hashes in outline.head)
+        else:
+            groups = outline.head + groups
+        for each, hashes in groups:
+            if seen := pieces.swap_all(hashes, sent):
                 # Half of a piece more, for the text around the change.
                 tokens, relative = tokens + each * (len(seen) + 0.5), seen[-1]
-            pieces.new.update(dict.fromkeys(hashes, sent))
-            pieces.count(len(hashes) - len(seen) or 1)
         return tokens, relative
 
 

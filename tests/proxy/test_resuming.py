@@ -1,5 +1,6 @@
 """Streams that are cut, on replicas that answer as a greedy model would: by what is in the prompt."""
 
+import asyncio
 import json
 
 import anthropic
@@ -54,6 +55,7 @@ class Greedy:
         stream = await open_stream(http)
         await stream.write(reply.before_prefill() + reply.before_first_token() * (after != 0))
         for word in words[:after]:
+            await asyncio.sleep(self.gap_s)
             await stream.write(reply.token(word))
         if ending is None:
             await stream.write(reply.ending("".join(words), 0, len(words)))
@@ -65,7 +67,7 @@ class Greedy:
             http.transport.close()
         return stream
 
-    health_after_abort = 503
+    health_after_abort, gap_s = 503, 0
 
 
 @pytest.fixture
@@ -178,7 +180,8 @@ async def test_a_request_that_kills_engines_does_not_go_round_the_fleet(start, r
 
 
 async def test_a_lack_of_buffers_costs_a_stream_only_its_resume(start):
-    _, router = await start((390, b""), limits={"buffered_bytes": 400, "body_bytes": 400})
+    model, router = await start((390, b""), limits={"buffered_bytes": 400, "body_bytes": 400})
+    model.gap_s = 0.002
     reply = await router.post(chat("Go.", max_tokens=399, stream=True))
     assert text_in(reply) == "".join(WORDS[:390]) and b"stream_cut" in reply.body
     assert router.app.reporter.recent[-1].not_resumed == "a lack of buffers"
@@ -195,3 +198,11 @@ async def test_a_whole_reply_that_a_stopping_replica_aborted_is_asked_for_again(
     stopping.fault = stop
     assert {(await router.post(chat(n))).replica for n in range(2)} == {other.name}
     assert len(stopping.seen) == 1
+
+
+async def test_an_answer_that_is_long_enough_to_be_packed_resumes(start):
+    model, router = await start((300, b""))
+    model.gap_s = 0.002
+    assert text_in(await router.post(chat("Go.", max_tokens=305, stream=True))) == "".join(
+        WORDS[:305]
+    )

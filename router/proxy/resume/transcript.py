@@ -36,7 +36,8 @@ _BAD_ENDINGS: dict[Api, re.Pattern[bytes]] = {
 _CLOSING = re.compile(rb"event: ?(?:content_block_stop|response\.\w+\.done)\b")
 _EVENT = re.compile(rb".*?(?:\n\r?\n)", re.DOTALL)
 _DATA = re.compile(rb"^data: ?(\{.*)", re.MULTILINE)
-_PACKED_BYTES = 16 << 10  # events differ only in their text, so they pack to about a twentieth
+_compress = zstd.ZstdCompressor(1).compress
+_PACKED_READS = 64  # events differ only in their text, so they pack to about a twentieth
 _LONGEST_HELD = 4 << 20
 
 
@@ -54,12 +55,24 @@ def events_in(data: bytes) -> list[Event]:
 
 
 class Transcript:
-    __slots__ = ("_api", "_body", "_packed", "_partial", "_recent", "ending", "held", "marks")
+    __slots__ = (
+        "_api",
+        "_body",
+        "_packed",
+        "_partial",
+        "_recent",
+        "ending",
+        "held",
+        "keep",
+        "marks",
+    )
 
     def __init__(self, api: Api, body: BodyBuffer | None) -> None:
         """What is kept is counted with `body`, and only for as long as that is kept."""
         self._api, self._body, self.marks = api, body, MARKS[api]
-        self._recent = bytearray()
+        self._recent: list[bytes] = []
+        # For whole events that the client has been sent. HTTP's chunk sizes may lie between them.
+        self.keep = self._recent.append
         self._packed: list[bytes] = []
         self._partial = self.held = b""
         self.ending: Ending | None = None
@@ -68,15 +81,15 @@ class Transcript:
     def is_holding(self) -> bool:
         return bool(self._partial or self.held)
 
-    def keep(self, sent: bytes) -> None:
-        """For whole events that the client has been sent. HTTP's chunk sizes may lie between them."""
-        recent = self._recent
-        recent += sent
-        if len(recent) > _PACKED_BYTES:
+    def pack(self) -> None:
+        """Call it several times a second while the stream moves."""
+        if len(self._recent) >= _PACKED_READS:
             if self._body and not self._body.is_dropped:
-                self._packed.append(zstd.compress(recent, 1))
+                self._packed.append(
+                    _compress(b"".join(self._recent), zstd.ZstdCompressor.FLUSH_FRAME)
+                )
                 self._body.count_spare(len(self._packed[-1]), self._packed.clear)
-            recent.clear()
+            self._recent.clear()
 
     def feed(self, chunk: bytes) -> bytes:
         """Gives the whole events that may be sent now."""
@@ -90,6 +103,7 @@ class Transcript:
         if self.held or self.marks[0] in data or self.marks[1] in data:
             data = b"".join(map(self._pass, _EVENT.findall(data)))
         self.keep(data)
+        self.pack()
         return data
 
     def release(self) -> bytes:
@@ -100,7 +114,7 @@ class Transcript:
         return held
 
     def sent_events(self) -> list[Event]:
-        return events_in(b"".join(map(zstd.decompress, self._packed)) + self._recent)
+        return events_in(b"".join([*map(zstd.decompress, self._packed), *self._recent]))
 
     def _pass(self, event: bytes) -> bytes:
         if _BAD_ENDINGS[self._api].search(event):
