@@ -61,7 +61,9 @@ class Diagnosis:
             return "not_found", 0
         reusable = min(lease.prompt.tokens, int(STRIDE * earlier.strides * lease.prompt.scale))
         if not earlier.is_start_of(case.chain):
-            return earlier.change_in(case.outline), max(0, reusable - cached)
+            return earlier.change_in(case.outline, history.finding(case).shared), max(
+                0, reusable - cached
+            )
         causes = split(reusable, min(cached, reusable), self._losses(lease, reusable, earlier))
         return next((pair for pair in causes if pair[0] != "new"), ("", 0))
 

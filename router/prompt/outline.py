@@ -15,6 +15,7 @@ from router.prompt.inputs import Chat, Message
 Pieces = tuple[float, list[int]]  # the tokens that each stands for, and their hashes
 
 _SAMPLE_CHARS = 128  # from the start of each block
+_SYSTEM_CHARS = 1024  # from each end. A change between them is told by where the chain parts.
 _BLOCK_CHARS, _MOST_BLOCKS = 256, 16  # blocks double until a text has no more than that
 _PLAIN_BLOCKS = 4  # times as many, since a plain prompt has nothing else to go by
 _MOST_HEADS = 1024
@@ -33,6 +34,10 @@ class Outline(msgspec.Struct, array_like=True, gc=False):
     last_turn: int = 0  # what that was in the request before, if this one has an answer in it
     head: list[Pieces] = []  # the tools, and the blocks of the system prompt
     opening: list[Pieces] = []  # the blocks of a first message that has no answer yet
+
+    @property
+    def head_tokens(self) -> float:
+        return sum(each * len(hashes) for each, hashes in self.head)
 
 
 def outline_of(
@@ -54,7 +59,7 @@ def _read_chat(outline: Outline, chat: Chat, tokens_per_char: float) -> None:
     while first < len(messages) and messages[first]["role"] in _HEAD_ROLES:
         first += 1
     system = "".join(map(_text, messages[:first]))
-    outline.system = xxh3_64_intdigest(system.encode(), space)
+    outline.system = _ends(system, _SYSTEM_CHARS, space)
     if chat.tools:
         outline.tools = xxh3_64_intdigest(_encode(chat.tools), space)
     if (head := _heads.get(key := (outline.tools, outline.system))) is None:
@@ -111,10 +116,13 @@ def _block_size(chars: int) -> int:
 
 def _turn(messages: list[Message], space: int) -> int:
     for message in messages:
-        text = _text(message)
-        ends = f"{len(text)} {message.get('tool_call_id')} {text[:_SAMPLE_CHARS]}{text[-_SAMPLE_CHARS:]}"
-        space = xxh3_64_intdigest(ends.encode(), space)
+        seed = xxh3_64_intdigest(str(message.get("tool_call_id")).encode(), space)
+        space = _ends(_text(message), _SAMPLE_CHARS, seed)
     return space
+
+
+def _ends(text: str, chars: int, seed: int) -> int:
+    return xxh3_64_intdigest((text[:chars] + text[-chars:]).encode(), seed ^ len(text))
 
 
 def _text(message: Message) -> str:

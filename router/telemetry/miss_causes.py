@@ -74,12 +74,15 @@ class Sent(msgspec.Struct, array_like=True, gc=False):
     def is_start_of(self, chain: bytes) -> bool:
         return chain.startswith(self.mark, max(0, self.strides - 2) * WIDTH)
 
-    def change_in(self, outline: Outline) -> str:
+    def change_in(self, outline: Outline, shared: int) -> str:
         if outline.model != self.model:
             return "model_changed"
         if outline.tools != self.tools:
             return "tools_changed"
-        return "system_changed" if outline.system != self.system else "messages_changed"
+        is_in_head = shared + STRIDE < (1 - _COUNT_ERROR) * outline.head_tokens
+        return (
+            "system_changed" if outline.system != self.system or is_in_head else "messages_changed"
+        )
 
 
 class Finding(NamedTuple):
@@ -142,7 +145,7 @@ class History:
             repeated = 0
         if before and STRIDE * before.strides > max(repeated, shared + 2 * STRIDE):
             repeated, relative = STRIDE * before.strides, before
-        change = relative.change_in(outline) if relative and repeated else ""
+        change = relative.change_in(outline, shared) if relative and repeated else ""
         case.finding = Finding(sent, shared, source, int(repeated), change)
 
     def _walk(self, chain: bytes, sent: Sent) -> tuple[int, Sent | None]:
@@ -161,8 +164,12 @@ class History:
     ) -> tuple[float, Sent | None]:
         """The tokens of the pieces that were sent before, and the request that had the last."""
         pieces, tokens, relative, groups = self._pieces, 0.0, None, outline.opening
-        if source and source.change_in(outline) == "messages_changed":  # it has the same head
-            tokens = sum(each * len(hashes) for each, hashes in outline.head)
+        if source and (source.model, source.tools, source.system) == (
+            sent.model,
+            sent.tools,
+            sent.system,
+        ):
+            tokens, relative = outline.head_tokens, source
         else:
             groups = outline.head + groups
         for each, hashes in groups:

@@ -90,6 +90,14 @@ async def test_a_timestamp_is_found_in_single_questions_and_shown_on_the_status_
     assert row["changed_at"] == pytest.approx(router.app.reporter.recent[-1].cached, abs=64)
 
 
+async def test_a_change_in_the_middle_of_a_long_system_prompt_is_the_system_prompts(stack):
+    router = await stack.router([await stack.replica()])
+    for hour in range(3):
+        await router.post(chat(f"{text_of(1, 1000)} at {hour} {text_of(2, 2000)}", 5 + hour))
+    await router.settled()
+    assert causes(router).keys() == {"new", "system_changed"}
+
+
 async def test_what_another_tenant_has_sent_explains_nothing(tooled):
     _, (router,) = await tooled()
     await send(router, "timestamp", "messages", 1, 0, "bolt")
