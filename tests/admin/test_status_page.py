@@ -10,6 +10,7 @@ from playwright.async_api import expect
 
 from router.admin.status.words import REASONS
 from router.lab import processes
+from router.lab.workloads.words import text_of
 from tests.rig.browser import browser_page
 from tests.rig.stack import CHAT, TENANTS, chat, key
 from tests.rig.status import fifteen_tenants, named, one_over_its_limit, saturated, send
@@ -230,3 +231,17 @@ async def test_the_page_asks_for_the_token_and_keeps_it_over_a_reload(stack):
         await expect(page.locator("#replicas")).to_contain_text(replica.name)
         await expect(page.locator("#sign-in")).to_be_hidden()
         assert "the-token" not in page.url
+
+
+async def test_a_tenants_misses_are_listed_with_what_to_do(stack):
+    router = await stack.router([await stack.replica()], tenants=TENANTS)
+    for minute in range(10):
+        body = chat(f"It is 12:0{minute}. {text_of(1, 2000)}", f"Question {minute}")
+        await router.post(body, headers=key("acme"))
+    async with browser_page() as page:
+        await page.goto(router.admin_url)
+        row = page.locator("#misses tbody tr")
+        await expect(row).to_contain_text(
+            re.compile("acme.*system prompt changed.*Change the prompt")
+        )
+        await expect(page.locator("#problems")).to_contain_text("Tenant acme")

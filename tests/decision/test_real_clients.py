@@ -8,6 +8,7 @@ from router.decision import patience, waiting
 from router.lab import processes
 from tests.rig import clients
 from tests.rig.nginx import start_nginx
+from tests.rig.stack import TENANTS, open_stream
 
 pytestmark = [pytest.mark.system, pytest.mark.usefixtures("no_room")]
 
@@ -69,3 +70,16 @@ async def test_behind_a_proxy_that_gives_no_sign_each_is_answered_at_its_second_
     unannounced = 'proxy_http_version 1.1; proxy_set_header Connection "";'
     statuses = [record.status for record in await ask_all(stack, tmp_path, unannounced)]
     assert statuses.count(200) == len(DIRECT) >= statuses.count(499) > 0
+
+
+async def test_codex_shows_the_reason_for_a_cut_stream_and_for_a_limit(stack, tmp_path):
+    async def cut(request):
+        await (await open_stream(request)).write(b"event: response.output_text.delta\ndata: {}\n\n")
+        request.transport.close()
+
+    replica = await stack.replica(cache_tokens=1_000_000)
+    router = await stack.router([replica], tenants=[TENANTS[0] | {"requests_per_minute": 1}])
+    replica.fault = cut
+    for number, reason in enumerate(("before its answer was complete", "1 requests a minute")):
+        with pytest.raises(AssertionError, match=reason):
+            await clients.codex(router.url, 60, tmp_path / f"codex{number}", key="acme-key")

@@ -1,6 +1,7 @@
 """The router compares its rendering with a replica's. tests/real_vllm has the same on real vLLM."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -10,7 +11,7 @@ from router.fleet.tokenizers.files import find_tokenizer
 from router.lab.engine.replica import MODEL, SimReplica
 from router.prompt.body import Body
 from router.prompt.encoder import Encoder
-from router.prompt.inputs import unlimited
+from router.prompt.inputs import NEWEST, unlimited
 from router.prompt.openai_api import read_chat
 from tests.prompt.vocabularies import DEEPSEEK_TOKENS, with_added_tokens
 from tests.rig.stack import FAST, chat, until
@@ -159,3 +160,15 @@ async def test_the_check_is_made_again_when_its_replica_is_replaced(stack, repli
     server.note_down("it was restarted")
     await until(lambda: router.metric("prompt_check", result="equal"))
     assert router.app.fleet.models[MODEL].tokenizer == ours[0]
+
+
+@pytest.mark.parametrize("version", ["0.33.0", "0.1.dev7"])
+async def test_how_a_replica_reads_agents_tools_is_probed_whatever_its_version(
+    stack, spec, version
+):
+    replica = Tokenizing(Encoder(spec))  # which reads them as the newest vLLM does
+    await replica.start(stack, Path(spec.path).parent)
+    replica.engine.version = version
+    router = await stack.router([replica])
+    assert (await finding(router))[0] == "equal"
+    assert router.app.fleet.models[MODEL].tokenizer.vllm == NEWEST

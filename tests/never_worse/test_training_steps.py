@@ -91,3 +91,10 @@ async def test_what_was_cached_before_a_pause_takes_no_room(stack, long_pauses):
     assert engine.protected_tokens > 4096
     await in_turn([replica], pause)
     assert engine.protected_tokens == 0
+
+
+async def test_a_replica_that_says_it_is_draining_gets_no_request(stack):
+    (leaving, other), router = await started(stack, 2, shows_draining=True)
+    leaving.draining = True
+    await until(lambda: router.state(leaving) == "unready")
+    assert {reply.replica for reply in await asking(router, 8)} == {other.name} and not leaving.seen

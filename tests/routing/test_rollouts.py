@@ -4,6 +4,8 @@ import asyncio
 import json
 from dataclasses import replace
 
+import pytest
+
 from router.lab.simulation.closed_loop import AgentRun
 from router.lab.simulation.setup import Setup
 from router.lab.workloads.agent_tasks import ClosedLoop
@@ -43,6 +45,7 @@ def test_a_new_batch_does_not_wait_for_the_histories_of_the_last():
     assert replica.protected_tokens == 8192
 
 
+@pytest.mark.slow
 def test_simulate_times_a_batch_and_holding_shortens_it(warmroute):
     options = (
         "--rollouts 24 --replicas 1 --cache-tokens 100000 --prompt-tokens 1000 --layout gpt-oss"

@@ -68,6 +68,7 @@ class SimReplica:
     version: str | None = None
     health_status: int = 200
     draining: bool = False
+    shows_draining: bool = False  # on /health_generate
     refuses_when_paused: bool = False  # as after a pause whose mode is not `keep`
 
     def __post_init__(self) -> None:
@@ -109,7 +110,7 @@ class SimReplica:
     async def _readiness(self, request: web.Request) -> web.Response:
         if any(rank.is_paused or rank.asleep for rank in self.ranks):
             return web.json_response({"status": "not_ready", "reason": "sleeping"}, status=503)
-        return web.Response()
+        return web.Response(status=503 if self.draining and self.shows_draining else 200)
 
     async def _version(self, request: web.Request) -> web.Response:
         return web.json_response({"version": self.version or "simulated"})

@@ -125,7 +125,7 @@ export function drawTenants(status, filter, expanded) {
 
 const MISS_COLUMNS = [
   ["Tenant", "name", (row) => h("b", row.tenant || "All callers")],
-  ["Cause", "wide", (row) => `${row.text}${row.changed_at == null ? "" : `, near token ${count(row.changed_at)}`}`],
+  ["Cause", "limits", (row) => `${row.text}${row.changed_at == null ? "" : `, near token ${count(row.changed_at)}`}`],
   ["GPU time", "number", (row) => duration(row.gpu_s)],
   ["Tokens", "number", (row) => short(row.tokens)],
   ["Of its misses", "number", (row) => percent(row.share)],
