@@ -79,12 +79,13 @@ def scaled_down(task: Task) -> Task:
 
 
 @contextlib.contextmanager
-def small_fleet() -> Iterator[list[str]]:
+def small_fleet(*flags: object) -> Iterator[list[str]]:
     if running := os.environ.get(RUNNING_FLEET):
         yield running.split(",")
         return
     with vllm.replicas(
-        *[["--num-gpu-blocks-override", ENGINE.cache_tokens // 16, "--enable-scale-out"]] * REPLICAS
+        *[["--num-gpu-blocks-override", ENGINE.cache_tokens // 16, "--enable-scale-out", *flags]]
+        * REPLICAS
     ) as urls:
         yield urls
 

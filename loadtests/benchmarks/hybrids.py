@@ -178,7 +178,6 @@ def main(
     layout: Annotated[list[str] | None, typer.Option(help="Repeat it. Default: all.")] = None,
     seconds: Annotated[float, typer.Option(help="For agents; the others take a third.")] = 90,
     only: Annotated[str, typer.Option(help="chat, document or agent.")] = "",
-    vllm_flag: Annotated[list[str] | None, typer.Option(help="Passed on. Repeat it.")] = None,
 ) -> None:
     rows = []
     for name in layout or vllm.LAYOUTS:
@@ -186,9 +185,7 @@ def main(
         if running := os.environ.get(RUNNING_FLEET):
             rows += asyncio.run(measure(running.split(",")[0], name, seconds, only))
             continue
-        with vllm.replicas(
-            [*flags, *(vllm_flag or ())], LAB_STEP_MS="3", LAB_TOKEN_MS="0.05", **env
-        ) as (url,):
+        with vllm.replicas(flags, LAB_STEP_MS="3", LAB_TOKEN_MS="0.05", **env) as (url,):
             rows += asyncio.run(measure(url, name, seconds, only))
     print_table(
         [

@@ -69,9 +69,10 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help="KIND:ROLLOUTS. Repeat it.")] = None,
     turns: Annotated[int, typer.Option(help="Of a rollout, give or take a quarter.")] = 12,
     batches: Annotated[int, typer.Option(help="One after another, through one router.")] = 2,
+    window: Annotated[int, typer.Option(help="vLLM's --cache-aware-admission-window.")] = 0,
 ) -> None:
     rows = []
-    with small_fleet() as replicas:
+    with small_fleet(*("--cache-aware-admission-window", window) * bool(window)) as replicas:
         for run in only or [f"{kind}:{n}" for n in (FIT * 3 // 4, 2 * FIT) for kind in KINDS]:
             kind, rollouts = run.split(":")
             with started(kind, replicas) as url:

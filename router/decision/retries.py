@@ -6,6 +6,7 @@ cannot take the request now, or at all, though another might; it costs nothing a
 Anything else is the caller's error.
 """
 
+import asyncio
 import re
 import time
 from typing import Literal
@@ -33,6 +34,7 @@ _SDKS_RETRY = (408, 409, 429)  # and every 5xx
 _MOST_DECLINES = 8
 _BUSY = re.compile(rb"currently busy|backlog limit|try again later", re.IGNORECASE)
 _PAUSED = re.compile(rb"is (?:paused|sleeping)", re.IGNORECASE)
+_PAUSED_GAP_S = 0.1
 _WORKING_FOR_S = 2.0  # after its last token or moving counter
 
 
@@ -63,7 +65,9 @@ class Retries:
         """For an attempt that failed. True if the engine was paused, and now has resumed."""
         if not (status == 503 and _PAUSED.search(reply, 0, 4096)) or decision.body.is_dropped:
             return False
+        self._waiting.check_pause(decision)
         decision.server.note_readiness("paused")
+        await asyncio.sleep(_PAUSED_GAP_S)  # no probe may be able to tell when it resumes
         await self._waiting.outlast_pause(decision)
         return True
 

@@ -101,15 +101,20 @@ class Waiting:
                 decision.give_back(decision.lease)
                 await self.place_again(decision)
                 continue
-            if self._is_closed:
-                raise ApiError(503, "shutting_down", _REFUSALS["shutting_down"][1])
-            if time.monotonic() - began > (job.max_wait_s or _LONGEST_PAUSE_S):
-                raise ApiError(503, "no_replica", "The model's replicas are paused or asleep.")
+            self.check_pause(decision)
             server.ask_if_paused()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_BACK_OFF_S):
                     await server.resumed.wait()
         record.queue_s = (record.queue_s or 0) + time.monotonic() - began
+
+    def check_pause(self, decision: Decision) -> None:
+        """Raises if the request cannot wait for a paused replica any longer."""
+        if self._is_closed:
+            raise ApiError(503, "shutting_down", _REFUSALS["shutting_down"][1])
+        waited_s = time.monotonic() - decision.request.record.started_at
+        if waited_s > (decision.job.max_wait_s or _LONGEST_PAUSE_S):
+            raise ApiError(503, "no_replica", "The model's replicas are paused or asleep.")
 
     async def place_again(self, decision: Decision) -> None:
         """For a request that its replicas have turned away."""

@@ -7,12 +7,15 @@ seeded by the cache salt, so one cache space's say nothing of another's.
 Every request pays for this, so long texts are only sampled.
 """
 
+from typing import Annotated
+
 import msgspec
 from xxhash import xxh3_64_intdigest
 
 from router.prompt.inputs import Chat, Message
 
-Pieces = tuple[float, list[int]]  # the tokens that each stands for, and their hashes
+# The tokens that each stands for, and their hashes.
+Pieces = tuple[Annotated[float, msgspec.Meta(ge=0, le=1e9)], list[int]]
 
 _SAMPLE_CHARS = 128  # from the start of each block
 _SYSTEM_CHARS = 1024  # from each end. A change between them is told by where the chain parts.

@@ -98,3 +98,11 @@ async def test_a_replica_that_says_it_is_draining_gets_no_request(stack):
     leaving.draining = True
     await until(lambda: router.state(leaving) == "unready")
     assert {reply.replica for reply in await asking(router, 8)} == {other.name} and not leaving.seen
+
+
+async def test_a_bound_on_waiting_holds_for_a_pause_too(stack):
+    replica = await stack.replica(refuses_when_paused=True)
+    router = await stack.router([replica], health={"interval_s": 1}, queue={"max_wait_s": 5})
+    pause(replica.ranks[0])
+    reply = await router.post(chat(1))
+    assert reply.status == 503 and "paused" in reply.json["error"]["message"]

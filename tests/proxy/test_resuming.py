@@ -206,3 +206,9 @@ async def test_an_answer_that_is_long_enough_to_be_packed_resumes(start):
     assert text_in(await router.post(chat("Go.", max_tokens=305, stream=True))) == "".join(
         WORDS[:305]
     )
+
+
+async def test_no_text_is_lost_when_a_stream_is_cut_after_empty_chunks(start):
+    empty = REPLIES[CHAT]("id1", MODEL, 1, False).token("")
+    _, router = await start((0, 3 * empty))
+    assert text_in(await router.post(chat("Go.", max_tokens=5, stream=True))) == "".join(WORDS[:5])

@@ -37,6 +37,7 @@ _EARLY_GAP_S, _EARLY_PER_S, _EARLY_BURST = 0.05, 2, 12
 _RESUMED_GAP_S = 0.1  # between looks at a paused server, while requests wait for it
 # The second is for older versions, which have it whenever they can be paused.
 _READINESS_ROUTES = ("/health_generate", "/is_paused")
+_IS_PAUSED = re.compile(rb'"is_paused": ?true')
 _VERSION = re.compile(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?")
 
 
@@ -309,4 +310,4 @@ class Monitor:
 
 
 def _readiness_in(page: bytes) -> Readiness:
-    return "paused" if b"true" in page else "ready"
+    return "paused" if _IS_PAUSED.search(page) else "ready"

@@ -104,14 +104,16 @@ class Leg:
     async def _again(self) -> AsyncGenerator[bytes]:
         """The client has no part of the answer yet, so any request can simply be made again."""
         path, progress = self._decision.request.route.path, self._progress
-        skipped, new_id = len(progress.sent), b""
+        new_id, is_opening = b"", bool(progress.sent)
         async with contextlib.aclosing(self._whole_events(path, self._body.encode())) as all_data:
             async for data in all_data:
-                if skipped and not new_id and (opening := events_in(data)[:1]):
-                    new_id = type(progress)(opening, False).id.encode()
-                while skipped and data:
-                    event, _, data = data.partition(b"\n\n")
-                    skipped -= b"data:" in event
+                # The opening events are not sent twice.
+                while is_opening and data:
+                    event, _, rest = data.partition(b"\n\n")
+                    if found := events_in(event):
+                        seen = type(progress)(found, False)
+                        new_id, is_opening = new_id or seen.id.encode(), not seen.has_begun
+                    data = rest if is_opening else data
                 yield data.replace(new_id, progress.id.encode()) if new_id else data
 
     async def _whole_events(self, path: str, body: bytes) -> AsyncGenerator[bytes]:

@@ -31,7 +31,9 @@ MARKS: dict[Api, tuple[bytes, bytes]] = {
 _BAD_ENDINGS: dict[Api, re.Pattern[bytes]] = {
     "openai": re.compile(rb'"finish_reason": ?"abort"'),
     "messages": re.compile(rb'"message_delta", ?"delta": ?\{"stop_reason": ?null'),
-    "responses": re.compile(rb'"status": ?"cancelled"'),
+    "responses": re.compile(
+        rb'\A(?:\{|event: ?response\.(?:c[ao]|incom)).*"status": ?"cancelled"', re.DOTALL
+    ),
 }
 _CLOSING = re.compile(rb"event: ?(?:content_block_stop|response\.\w+\.done)\b")
 _EVENT = re.compile(rb".*?(?:\n\r?\n)", re.DOTALL)
