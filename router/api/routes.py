@@ -39,6 +39,13 @@ class Route:
     def may_run_model(self) -> bool:
         return self.read is not None or (self.is_passed and self.method == "POST")
 
+    def lacks_flag(self, status: int, reply: bytes) -> bool:
+        """Whether vLLM's reply says that it was started without the route's flag."""
+        is_refused = status == 403 and self.flag.encode() in reply
+        return bool(self.flag) and (
+            is_refused or (status == 404 and reply.startswith(b'{"detail"'))
+        )
+
 
 def _open_ai(path: str, read: Reader, limits: tuple[str, ...], streams: bool = True) -> Route:
     return Route(

@@ -91,7 +91,7 @@ class Retries:
             if status == 404 and decision.on_unknown_name:
                 decision.on_unknown_name(False)
                 raise unknown_model(self._fleet, decision.caller, decision.parsed.asked_model)
-            if status == 404 and decision.request.route.flag and reply.startswith(b'{"detail"'):
+            if decision.request.route.lacks_flag(status, reply):
                 raise not_offered(decision.request.route)
             return False
         if not (decline == "not_served" and decision.job.is_pinned):
@@ -150,7 +150,7 @@ class Retries:
             # A proxy in front has its own words, but a replica that is serving others is not broken.
             is_serving_others = is_working and decision.lease.replica.requests > 1
             return "busy" if is_serving_others or _BUSY.search(reply) else None
-        if status in (404, 501):
+        if status in (404, 501) or decision.request.route.lacks_flag(status, reply):
             name = decision.parsed.asked_model
             if status == 404 and name in self._fleet.models and name not in server.models.cards:
                 server.note_adapter_tried(is_loaded=False)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 
+import pytest
 from aiohttp import web
 
 from router.decision.legs import open_for_legs
@@ -92,14 +93,28 @@ async def test_a_render_route_does_not_give_the_tenants_salt_away(stack):
         assert reply.json["cache_salt"] == salt
 
 
-async def test_a_replica_that_lacks_the_route_is_said_to_need_its_flag(stack):
-    async def not_found(request):
-        return web.json_response({"detail": "Not Found"}, status=404)
+async def without_the_route(stack, status):
+    async def refuse(request):
+        disabled = {"error": {"message": "Restart vllm serve with --enable-scale-out"}}
+        body = disabled if status == 403 else {"detail": "Not Found"}
+        return web.json_response(body, status=status)
 
     replica = await stack.replica()
-    replica.fault = not_found
-    reply = await (await stack.router([replica])).post(generate([1]), GENERATE)
+    replica.fault = refuse
+    return replica
+
+
+@pytest.mark.parametrize("status", [403, 404])
+async def test_a_replica_that_lacks_the_route_is_said_to_need_its_flag(stack, status):
+    router = await stack.router([await without_the_route(stack, status)])
+    reply = await router.post(generate([1]), GENERATE)
     assert reply.status == 404 and "--enable-scale-out" in reply.json["error"]["message"]
+
+
+async def test_a_replica_that_lacks_the_flag_leaves_the_route_to_the_others(stack):
+    replicas = await without_the_route(stack, 403), await stack.replica()
+    router = await stack.router(replicas, policy="round-robin")
+    assert [(await router.post(generate([n]), GENERATE)).status for n in range(4)] == [200] * 4
 
 
 async def test_the_end_of_a_session_is_accepted_and_admin_routes_are_not(stack):

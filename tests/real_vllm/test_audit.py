@@ -15,6 +15,7 @@ from tests.rig.vllm import MODEL
 pytestmark = pytest.mark.vllm
 
 KEYS = ("--key-a", "acme-key", "--key-b", "bolt-key")
+GENERATE = "/inference/v1/generate"  # which this fleet was started without
 QUICK = ("--json", "--trials", 12, "--words", 96)
 
 
@@ -53,6 +54,8 @@ def test_a_plain_pass_through_leaks(warmroute, fleet):
 def test_warmroute_with_tenants_is_isolated_on_every_route(warmroute, fleet, tmp_path):
     with with_tenants(fleet, tmp_path) as router:
         verdict, routes = verdicts(warmroute("audit", router.url, *KEYS, *QUICK, "--words", 300))
+        result = warmroute("audit", fleet[0], "--by-salt", *QUICK, "--route", GENERATE, expect=3)
+    assert json.loads(result.stdout)["routes"][0]["verdict"] == "NOT OFFERED"
     assert verdict == "ISOLATED" and list(routes.values()) == ["ISOLATED"] * 5
 
 

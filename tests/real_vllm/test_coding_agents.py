@@ -129,4 +129,5 @@ async def test_what_the_oldest_vllm_aborts_as_it_stops_is_an_error_and_no_answer
     )
     await until(lambda: sum(attempt.is_answering for attempt in router.app.forwarder.attempts) == 3)
     server.process.send_signal(signal.SIGTERM)
-    assert all(b"was stopped before its answer" in reply.body for reply in await replies)
+    for reply in await replies:
+        assert "was stopped before its answer" in reply.body[-900:].decode()

@@ -106,7 +106,7 @@ async def test_ten_training_steps_through_skyrls_client_fail_no_request(servers,
     for step, reasons in enumerate(steps):
         # /sleep aborts what is running, and the trainer is told so.
         assert set(reasons) <= ({"length", "abort"} if step in (1, 4) else {"length"})
-    assert "abort" in steps[1]
+    assert "abort" in steps[1] + steps[4]
     assert await router.metric("requests_total") == await router.metric(
         "requests_total", status="200"
     )

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
+from router.api.routes import ROUTES
 from router.api.usage import Usage, read_usage
 from router.fleet.checks.probes import COHERE_EMBED, PROBES, STORE_PROBE_WORDS, UNSALTED_ROUTES
 from router.fleet.checks.salt_versions import CHUNKED_EMBEDDINGS, gap_for_route
@@ -188,6 +189,8 @@ class SaltCheck:
         probe = PROBES[route](text) if route in PROBES else {}
         body = {**probe, "cache_salt": salt, **fields}
         status, content = await self.post(route, body)
+        if ROUTES[route].lacks_flag(status, content):
+            return 404, content
         if status in (401, 403):
             raise Undecided("it refuses the router's key; set WARMROUTE_UPSTREAM_API_KEY")
         if status not in (200, 400, 404, 405, 422, 501):

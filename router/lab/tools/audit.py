@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 import aiohttp
 
+from router.api.routes import ROUTES
 from router.api.usage import read_usage
 from router.fleet.checks.probes import PROBES, STORE_PROBE_WORDS
 from router.fleet.checks.salt_versions import EXAMPLES, gap_for_route
@@ -352,7 +353,8 @@ class RouteAudit:
             raise _Refused(0) from None
         self.on_request()
         if reply.status != 200:
-            raise _Refused(reply.status)
+            is_off = ROUTES[self.route].lacks_flag(reply.status, content)
+            raise _Refused(404 if is_off else reply.status)
         return content
 
 

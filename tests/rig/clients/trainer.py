@@ -1,13 +1,16 @@
 """Ten training steps through SkyRL's own client. Prints the reason that each turn ended with."""
 
 import asyncio
+import itertools
 import json
 import os
 import random
+import re
 import sys
 import types
 import typing
 
+import aiohttp
 import typing_extensions
 
 typing.TypedDict = typing_extensions.TypedDict  # SkyRL is written for Python 3.12
@@ -22,8 +25,8 @@ from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import
 
 async def rollout(client, prompt, session):
     reasons = []
-    for _ in range(3):
-        sampling = {"max_tokens": 20, "logprobs": None}
+    for length in (80, 10, 10):
+        sampling = {"max_tokens": length, "logprobs": None}
         batch = {
             "prompt_token_ids": [prompt],
             "sampling_params": sampling,
@@ -34,6 +37,14 @@ async def rollout(client, prompt, session):
         reasons += answer["stop_reasons"]
     await client.finish_session(session)
     return reasons
+
+
+async def until_running(replica_urls):
+    async with aiohttp.ClientSession() as http:
+        for url in itertools.cycle(replica_urls):
+            async with http.get(f"{url}/metrics") as reply:
+                if re.search(r"\nvllm:num_requests_running\S* [1-9]", await reply.text()):
+                    return
 
 
 async def update_weights(client, step):
@@ -58,10 +69,7 @@ async def main(router_url, model, *replica_urls):
             batch = asyncio.gather(
                 *(rollout(client, prompts[n % 2], f"{step}-{n}") for n in range(8))
             )
-            if step < 5:
-                await asyncio.sleep(0.3)
-            else:
-                await batch
+            await (asyncio.wait_for(until_running(replica_urls), 60) if step < 5 else batch)
             await update_weights(client, step)
             reasons.append([reason for own in await batch for reason in own])
     print(json.dumps(reasons))
