@@ -96,6 +96,7 @@ class Server:
         self.page = MetricsPage()
         self.asleep = False  # by its metrics
         self.readiness: Readiness | None = None  # None if it has no route that tells
+        self.engine_alive_at = 0.0  # when the last probe began that found it ready or paused
         self.is_awaited = False  # it is paused, and others that were have only just resumed
         self.resumed = asyncio.Event()
         self.is_scraped = False  # the page is current, and has an engine's counters
@@ -161,7 +162,9 @@ class Server:
     def ask_if_paused(self) -> None:
         (self.readiness_wanted if self.readiness else self.metrics_wanted).set()
 
-    def note_readiness(self, readiness: Readiness | None) -> None:
+    def note_readiness(self, readiness: Readiness | None, asked_at: float = 0.0) -> None:
+        if readiness in ("ready", "paused"):
+            self.engine_alive_at = max(self.engine_alive_at, asked_at)
         if readiness != self.readiness:
             was_paused, self.readiness = self.is_paused, readiness
             self._follow_pause(was_paused)

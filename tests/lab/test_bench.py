@@ -208,6 +208,20 @@ async def test_another_models_replicas_count_in_no_figure(stack, tokenizer):
         assert manifest.fleet_cache_tokens == 2 * 65_536
 
 
+async def test_the_tokenizer_is_found_behind_a_router_that_does_not_name_it(stack):
+    replica = await stack.replica()
+
+    async def like_smg(request):
+        if request.path == "/v1/models":
+            return web.json_response({"data": [{"id": "simulated"}]})
+        raise web.HTTPTemporaryRedirect(replica.url + request.path)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", like_smg)
+    run = await run_bench(Options(await stack.serve(app), replicas=(replica.url,), **QUICK))
+    assert run.manifest.tokenizer_digest
+
+
 async def test_an_admin_url_that_is_none_is_refused(stack):
     replica = await stack.replica()
     with pytest.raises(ConfigError, match="--admin-url"):

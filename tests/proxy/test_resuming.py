@@ -60,14 +60,15 @@ class Greedy:
         if ending is None:
             await stream.write(reply.ending("".join(words), 0, len(words)))
         elif ending in (ABORT, ERROR):
-            replica.health_status = self.health_after_abort
+            self.aborter, replica.health_status = replica, self.health_after_abort
+            replica.draining = self.is_stopping
             await stream.write(ending)
         else:
             await stream.write(ending)
             http.transport.close()
         return stream
 
-    health_after_abort, gap_s = 503, 0
+    health_after_abort, gap_s, is_stopping = 503, 0, False
 
 
 @pytest.fixture
@@ -168,6 +169,15 @@ async def test_an_abort_by_a_replica_that_stays_healthy_is_passed_on(start):
     model, router = await start((5, ABORT))
     model.health_after_abort = 200
     assert (await router.post(chat("Go.", max_tokens=30, stream=True))).body.endswith(ABORT)
+
+
+async def test_an_abort_by_a_replica_that_is_slow_to_stop_is_not_passed_on(start):
+    model, router = await start((5, ABORT))
+    model.health_after_abort, model.is_stopping = 200, True
+    reply = asyncio.create_task(router.post(chat("Go.", max_tokens=30, stream=True)))
+    await asyncio.sleep(1.5)
+    model.aborter.health_status = 503
+    assert text_in(await reply) == "".join(WORDS[:30])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import secrets
 import signal
 
@@ -130,4 +131,7 @@ async def test_what_the_oldest_vllm_aborts_as_it_stops_is_an_error_and_no_answer
     await until(lambda: sum(attempt.is_answering for attempt in router.app.forwarder.attempts) == 3)
     server.process.send_signal(signal.SIGTERM)
     for reply in await replies:
-        assert "was stopped before its answer" in reply.body[-900:].decode()
+        # Whether vLLM aborts a stream, fails it or leaves it hanging is a race.
+        last_event = re.findall(rb"data: (\{.*)", reply.body)[-1]
+        assert json.loads(last_event).keys() & {"error"} or b"response.failed" in last_event
+        assert not re.search(rb'"abort"|response\.completed|message_stop', reply.body)

@@ -134,15 +134,16 @@ class Monitor:
             server.readiness_wanted.clear()
             while routes and server.health == "up":
                 await self._fleet.pacer.turn("probes")
+                asked_at = time.monotonic()
                 try:
-                    server.note_readiness(_readiness_in(await self._get(routes[0])))
+                    server.note_readiness(_readiness_in(await self._get(routes[0])), asked_at)
                 except ProbeFailed as failure:
                     if 400 <= failure.status < 500:
                         del routes[0]
                         continue
                     if failure.status == 503:
                         server.note_readiness(
-                            "paused" if b"sleeping" in failure.page else "unready"
+                            "paused" if b"sleeping" in failure.page else "unready", asked_at
                         )
                 break
             if not routes:

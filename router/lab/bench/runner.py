@@ -216,8 +216,13 @@ async def _describe(
         manifest.prefix_caching, manifest.block_tokens = engines[0].caching, engines[0].block_tokens
         if all(engine.cache_tokens for engine in engines):
             manifest.fleet_cache_tokens = sum(engine.cache_tokens or 0 for engine in engines)
-    cards = (await get_json(http, f"{options.url}/v1/models", headers)).get("data", ())
-    if root := next((card.get("root") for card in cards if card.get("id") == model), None):
+    # Some routers leave `root` out of their list of models.
+    lists = (
+        await get_json(http, f"{replicas[0]}/v1/models"),
+        await get_json(http, f"{options.url}/v1/models", headers),
+    )
+    cards = [card for found in lists for card in found.get("data", ()) if card.get("id") == model]
+    if root := next((card["root"] for card in cards if card.get("root")), None):
         given = ModelSettings(chat_template=options.chat_template)
         try:
             spec = await asyncio.to_thread(find_tokenizer, root, given)

@@ -110,7 +110,9 @@ class SimReplica:
     async def _readiness(self, request: web.Request) -> web.Response:
         if any(rank.is_paused or rank.asleep for rank in self.ranks):
             return web.json_response({"status": "not_ready", "reason": "sleeping"}, status=503)
-        return web.Response(status=503 if self.draining and self.shows_draining else 200)
+        if self.draining:
+            return web.Response(status=503 if self.shows_draining else 500)
+        return web.Response(status=self.health_status)
 
     async def _version(self, request: web.Request) -> web.Response:
         return web.json_response({"version": self.version or "simulated"})

@@ -1,24 +1,30 @@
 """Tells an answer that was cut short from one that a trainer or an operator has aborted."""
 
 import asyncio
+import time
 
 from router.decision.retries import Cause
 from router.proxy.attempt import Attempt
 from router.proxy.resume.transcript import Transcript
 
-_STOPS_WITHIN_S = 1.0  # a server that aborts its requests in order to stop shows it by then
-_LOOKS = 10
+_STOPS_WITHIN_S = 10.0  # a server that aborts its requests in order to stop is down by then
+_LOOK_GAP_S = 0.1
 
 
 async def has_stopped(attempt: Attempt) -> bool:
-    """For a server that has aborted a request. If it stays healthy, someone asked for that."""
-    server = attempt.server
-    for _ in range(_LOOKS):
-        if server.is_paused or server.health == "down" or server.readiness == "unready":
-            break
+    """For a server that has aborted a request. If its engine lives on, someone asked for that.
+
+    /health proves nothing at first, since it stays 200 until a stopping engine has exited.
+    """
+    server, aborted_at = attempt.server, time.monotonic()
+    while server.health != "down" and server.readiness != "unready":
+        if server.engine_alive_at > aborted_at:
+            return False
+        if time.monotonic() > aborted_at + _STOPS_WITHIN_S:
+            return server.has_left
         server.ask_for_health()
-        await asyncio.sleep(_STOPS_WITHIN_S / _LOOKS)
-    return server.health == "down" or server.readiness == "unready" or server.has_left
+        await asyncio.sleep(_LOOK_GAP_S)
+    return True
 
 
 async def cause_of_cut(attempt: Attempt, transcript: Transcript) -> Cause | None:
