@@ -1,7 +1,9 @@
 """Starts routers and simulated replicas as child processes, on loopback, and stops them again."""
 
 import contextlib
+import itertools
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -19,6 +21,8 @@ from router.config.loading import ENV_PREFIX
 from router.lab.engine.scheduler import EngineSpec
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Below those that the kernel gives to connections, any of which could take one before a child binds it.
+_PORTS = range(10_000, 32_768)
 
 
 @dataclass
@@ -33,11 +37,14 @@ class Running:
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [held.getsockname()[1] for held in sockets]
+    choices = random.SystemRandom().sample(_PORTS, 2 * count + 100)
+    return list(itertools.islice(filter(_is_free, choices), count))
+
+
+def _is_free(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def local_url(port: int) -> str:
