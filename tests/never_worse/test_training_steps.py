@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from tests.rig.stack import chat, until
 
@@ -100,9 +101,13 @@ async def test_a_replica_that_says_it_is_draining_gets_no_request(stack):
     assert {reply.replica for reply in await asking(router, 8)} == {other.name} and not leaving.seen
 
 
-async def test_a_bound_on_waiting_holds_for_a_pause_too(stack):
-    replica = await stack.replica(refuses_when_paused=True)
+@pytest.mark.parametrize("probes_show_it", [True, False])
+async def test_a_bound_on_waiting_holds_for_a_pause_too(stack, probes_show_it):
+    async def refuse(request):
+        return web.json_response({"error": {"message": "Generation is paused."}}, status=503)
+
+    replica = await stack.replica()
     router = await stack.router([replica], health={"interval_s": 1}, queue={"max_wait_s": 5})
-    pause(replica.ranks[0])
-    reply = await router.post(chat(1))
+    replica.fault, replica.ranks[0].is_paused = refuse, probes_show_it
+    reply = await asyncio.wait_for(router.post(chat(1)), 30)
     assert reply.status == 503 and "paused" in reply.json["error"]["message"]

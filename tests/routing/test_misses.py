@@ -7,6 +7,7 @@ import pytest
 from router.lab.engine.scheduler import BlockStore
 from router.prompt.chain import STRIDE, Prompt
 from router.routing.job import Job
+from router.routing.misses import CountedHits
 from router.routing.placement import Placer
 from router.routing.policies import Tuning
 from router.routing.replica import Replica
@@ -136,3 +137,12 @@ def test_an_assumed_tier_grows_back_while_prompts_hit():
     assert rig.replica.capacity_tokens == GPU
     rig.wrong([*range(20)] * 60)
     assert rig.replica.capacity_tokens == 8 * GPU
+
+
+def test_where_the_counter_shows_too_few_hits_the_oldest_prompts_are_taken_to_have_missed():
+    counted = CountedHits()
+    counted.outcomes(0, waiting=0)
+    for last_used in (2, 1, 3):
+        counted.expect(1000, last_used, stamp=9)
+    found = counted.outcomes(2000, waiting=0) + counted.outcomes(2000, waiting=0)
+    assert {outcome.last_used: outcome.cached for outcome in found} == {3: 1000, 2: 1000, 1: 0}

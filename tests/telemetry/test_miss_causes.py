@@ -12,6 +12,7 @@ from loadtests.benchmarks.miss_causes import request
 from router.lab.engine.replica import MODEL
 from router.lab.workloads.words import text_of
 from router.prompt.encoder import Encoder
+from router.telemetry import miss_causes
 from tests.rig import ROOT
 from tests.rig.stack import TENANTS, chat, key, until
 
@@ -185,3 +186,13 @@ async def test_openais_sdk_reads_the_diagnostics_at_any_router(stack, redis, str
 async def test_a_caller_that_does_not_ask_gets_no_diagnostics(stack):
     router = await stack.router([await stack.replica()])
     assert "diagnostics" not in json.loads((await router.post(chat(1), "/v1/messages")).body)
+
+
+async def test_old_prompts_are_forgotten_so_that_memory_is_bounded(stack, monkeypatch):
+    for bound in ("_KEPT_TURNS", "_KEPT_PIECES", "_KEPT_RUN_BYTES"):
+        monkeypatch.setattr(miss_causes, bound, 2)
+    router = await stack.router([await stack.replica(cache_tokens=2048)])
+    for seed in (*range(8), 0):
+        await router.post(chat(text_of(seed, 1000)))
+    await router.settled()
+    assert causes(router).keys() == {"new"}  # and not "evicted"
