@@ -15,7 +15,7 @@ from router.lab.workloads.agent_tasks import ClosedLoop
 from router.lab.workloads.generators import Part, Planned
 from router.lab.workloads.words import text_of
 from router.routing.checkpoints import Spacing
-from tests.rig.stack import chat
+from tests.rig.stack import chat, until
 
 # The labels that vLLM 0.36 showed for each kind of cache.
 FULL = {"block_size": 64, "num_gpu_blocks": 2700, "kv_cache_size_tokens": 172800}
@@ -65,6 +65,20 @@ async def test_at_a_fork_the_second_request_pays_and_the_third_follows_it(
         assert second.predicted == second.cached == 0
         assert third.predicted == third.cached >= 2304
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING][1:]
+
+
+async def test_a_fork_goes_where_its_document_is_even_when_that_is_not_its_home(stack):
+    replicas = await stack.replicas(3, layout=LAYOUTS["gemma"], block_tokens=64)
+    for replica in replicas[1:]:
+        replica.health_status = 503
+    router, documents = await stack.router(replicas), [text_of(seed, 2800) for seed in range(6)]
+    for document in documents:
+        await router.post(chat(document, 100))
+    for replica in replicas[1:]:
+        replica.health_status = 200
+    await until(lambda: all(router.state(replica) == "up" for replica in replicas))
+    found = {(await router.post(chat(document, 101))).replica for document in documents}
+    assert found == {replicas[0].name}
 
 
 async def test_a_next_turn_hits_and_an_edit_falls_back_to_an_earlier_turn(stack):

@@ -18,9 +18,10 @@ def one_long_answer(rng):
     return [Planned((Part("user", rng.getrandbits(48), 600),), int(300 * rng.paretovariate(1.5)))]
 
 
-def test_no_replica_idles_while_another_has_a_queue():
+@pytest.mark.parametrize("seed", range(3))
+def test_no_replica_idles_while_another_has_a_queue(seed):
     run, idle_s = AgentRun(Setup(4, engine=replace(Setup().engine, max_num_seqs=4)), 0), []
-    run.start(ClosedLoop(200, one_long_answer, group=1))
+    run.start(ClosedLoop(200, one_long_answer, seed=seed, group=1))
 
     def look():
         engines = [gpu.engine for gpu in run.world.gpus.values()]
