@@ -321,6 +321,16 @@ def test_repeats_may_have_their_own_seeds_but_not_their_own_rates(slower, verdic
     assert Comparison(runs, 0.1).judgements[0].verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("times", "verdict"),
+    [({3: 2.4, 1: 0.5, 2: 1.45}, "ACCEPTED"), ({3: 0.5, 1: 2.4, 2: 1.45}, "REJECTED")],
+)
+def test_a_gain_on_every_seed_is_not_lost_in_the_spread_between_seeds(times, verdict):
+    runs = [run_of("old", seconds, seed=seed) for seed, seconds in {1: 1, 2: 2, 3: 3}.items()]
+    runs += [run_of("new", seconds, seed=seed) for seed, seconds in times.items()]
+    assert Comparison(runs, 0.1).judgements[0].verdict == verdict
+
+
 def test_other_traffic_and_a_late_bench_are_pointed_out():
     run = run_of("old", 0.5)
     run.engines.requests = 50

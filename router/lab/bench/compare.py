@@ -88,6 +88,16 @@ class Comparison:
         mean = number(fmean(values), decimals)
         return mean if margin is None else f"{mean} ± {number(margin, decimals)}"
 
+    def _noise(self, label: str, before: list[float], after: list[float]) -> float | None:
+        """Seeds differ in how hard their traffic is, so runs are paired by seed if they can be."""
+        old, new = (
+            {run.manifest.seed: value for run, value in zip(self.groups[side], values, strict=True)}
+            for side, values in ((self.baseline, before), (label, after))
+        )
+        if len(old) == len(before) == len(after):
+            return margin_95([new[seed] - old[seed] for seed in old])
+        return difference_margin_95(before, after)
+
     def _judge(self, label: str, min_gain: float) -> Judgement:
         sides = ([run.manifest for run in self.groups[side]] for side in (self.baseline, label))
         if unlike := differences(*sides):
@@ -115,7 +125,7 @@ class Comparison:
             return Judgement(label, "REJECTED" if faults else "ACCEPTED", reasons)
         gain = goal.sign * (fmean(after) - fmean(before))
         change = f"{goal.name} changes by {goal.sign * gain / fmean(before):+.1%}"
-        noise = difference_margin_95(before, after)
+        noise = self._noise(label, before, after)
         if gain < min_gain * fmean(before):
             faults.append(f"{change}, and --min-gain asks for {100 * goal.sign * min_gain:+g}%")
         elif noise is not None and gain <= noise:
