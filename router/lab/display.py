@@ -19,8 +19,12 @@ _GAP = 3  # a column's padding and rule
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
-    """Lines break only between words. Columns that do not fit go on in another table below."""
-    console, cells = _console(), [list(map(str, row)) for row in rows]
+    """Lines break only between words. Columns that do not fit go on in another table below.
+
+    A row may end early, which leaves its other cells empty.
+    """
+    console = _console()
+    cells = [[*map(str, row), *[""] * (len(headings) - len(row))] for row in rows]
     columns = [[row[index] for row in cells] for index in range(len(headings))]
     room = console.width - 1
     widths = [

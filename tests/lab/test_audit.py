@@ -71,6 +71,15 @@ async def test_audit_bounds_the_leak_rate_and_checks_replicas_directly(stack, wa
     )
 
 
+async def test_the_table_shows_a_route_that_could_not_be_tested_beside_one_that_was(stack):
+    engine = await Engine(routes=(CHAT,)).start(stack)
+    options = ("--by-salt", "--route", CHAT, "--route", EMBED, "--trials", 12)
+    result = await asyncio.to_thread(command, "audit", engine.url, *options)
+    printed = " ".join(result.stdout.split())
+    assert f"{CHAT} ISOLATED" in printed and f"{EMBED} NOT OFFERED" in printed
+    assert result.exit_code == 0
+
+
 def test_an_audit_that_tested_nothing_is_no_pass():
     assert overall([Finding("url", CHAT, "CLOSED", "")]) == "INCONCLUSIVE"
 
