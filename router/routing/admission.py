@@ -8,7 +8,8 @@ So a new conversation leaves space for the others to grow, and when they outgrow
 least to lose wait first.
 
 Saturation is for order. A request in an engine's queue cannot be overtaken, so each engine is kept
-only a little ahead, and the rest wait in the router.
+only a little ahead, and the rest wait in the router. Nothing protects a history there, so while the
+caches are contended, room alone limits the prompts that may be held.
 """
 
 from collections.abc import Mapping, Sequence

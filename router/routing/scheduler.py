@@ -181,13 +181,15 @@ class Scheduler:
         if job.is_ready or not (able := self._pool.candidates(job.constraint)):
             return "no_replica"
         match, candidates, limits = self.placer.match(job.prompt), able, self._limits
+        is_admitted = False
         if job.max_hold_s and self.may_hold and job.prompt.tokens > SHORT * able[0].cache_tokens:
             candidates = self._with_room(job, match, able)
             if not candidates and not self._is_never_held(job, able[0].model):
                 return "no_room"
+            is_admitted = bool(candidates) and job.indexed and self._is_contended(able[0].model)
             candidates = candidates or able
         if limits.max_requests != 0 and (job.flow.has_rivals or job.max_wait_s or job.is_rollout):
-            candidates = self._unsaturated(job, match, candidates)
+            candidates = self._unsaturated(job, match, candidates, is_admitted)
             if not candidates:
                 return "saturated"
         lease = self.place(job, candidates, now, match)
@@ -203,7 +205,7 @@ class Scheduler:
         pauses = self.placer.protection.pauses[model]
         if not (pauses.keep_s and job.indexed):
             return able
-        if self._contended_until.get(model, -math.inf) <= self._learnt_at:
+        if not self._is_contended(model):
             return admission.with_room(able, tokens, held, pauses.typical_tokens) or able
         waiting, peers = self.queue.flows.get(("no_room", model), ()), self.peer_lines
         if flow.has_rivals and (
@@ -217,6 +219,9 @@ class Scheduler:
             able = [replica for replica in able if 2 * held.get(replica, 0) > tokens]
         return admission.with_room(able, tokens, held, pauses.typical_tokens)
 
+    def _is_contended(self, model: str) -> bool:
+        return self._contended_until.get(model, -math.inf) > self._learnt_at
+
     def _is_never_held(self, job: Job, model: str) -> bool:
         """A short conversation costs little, and a slow one has a person waiting."""
         pauses, prompt = self.placer.protection.pauses[model], job.prompt
@@ -225,12 +230,16 @@ class Scheduler:
             or pauses.is_slow(prompt.chain, job.arrived_at)
         )
 
-    def _unsaturated(self, job: Job, match: Match, able: Sequence[Replica]) -> Sequence[Replica]:
+    def _unsaturated(
+        self, job: Job, match: Match, able: Sequence[Replica], is_admitted: bool
+    ) -> Sequence[Replica]:
         """If there are any, a saturated replica that holds more of the prompt is among them too."""
         model, backlog_s = able[0].model, self._limits.backlog_s
         if job.waits_for != "saturated" and ("saturated", model) in self.queue.flows:
             return ()
         gives_way = self.peer_lines.outrank(job.flow, "saturated", model)
+        if is_admitted and not gives_way:
+            return able  # it has room in a contended cache, and would lose its history by waiting
         free = [r for r in able if not admission.is_saturated(r, backlog_s, gives_way)]
         if not free:
             for replica in able:

@@ -47,14 +47,24 @@ def test_prompts_that_nobody_continues_are_never_held(workload):
     assert not any(outcome.held_s for outcome in outcomes) and outcomes[-1].first_token_s > 20
 
 
+class TwoTenants(ClosedLoop):
+    def steps(self, agent):
+        for step in super().steps(agent):
+            yield step._replace(request=replace(step.request, tenant="ab"[agent % 2]))
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [TwoTenants(64, QUICK, 1500), ClosedLoop(128, QUICK, group=8)],
+    ids=["tenants", "rollouts"],
+)
+def test_agents_that_queue_in_the_router_keep_their_histories(loop):
+    assert run_agents(SETUP, loop)["token_reuse"] > 0.75
+
+
 @pytest.mark.parametrize("routers", [1, 2])
 @pytest.mark.parametrize(("terms", "least"), [((3, 0), 1.5), ((1, -1), 3)], ids=["weight", "class"])
 def test_a_favoured_tenant_gets_more_of_the_room_even_at_a_router_of_its_own(routers, terms, least):
-    class TwoTenants(ClosedLoop):
-        def steps(self, agent):
-            for step in super().steps(agent):
-                yield step._replace(request=replace(step.request, tenant="ab"[agent % 2]))
-
     setup = replace(SETUP, routers=routers, tenants={"a": terms}, deals_by_tenant=True)
     run = closed_loop.AgentRun(setup, 500)
     run.start(TwoTenants(48, QUICK, 1500))
@@ -116,6 +126,26 @@ def test_the_more_a_prompt_has_cached_the_fuller_it_may_make_a_replica():
     rig.place(("young", 6400)).close(now=10)
     jobs = [rig.ask("new", now=10), rig.ask("young", 40, 6400, now=10), rig.ask(0, 9, now=10)]
     assert [job.waits_for for job in jobs] == ["no_room", "no_room", None]
+
+
+@pytest.mark.parametrize(
+    ("agents", "options", "short_is_ahead", "waits_for"),
+    [
+        (12, {}, False, None),
+        (12, {}, True, "saturated"),
+        (12, {"indexed": False}, False, "saturated"),
+        (4, {}, False, "saturated"),
+    ],
+)
+def test_only_a_turn_with_room_in_a_contended_cache_joins_a_full_engine(
+    agents, options, short_is_ahead, waits_for
+):
+    rig = Crowd(agents, max_wait_s=60)
+    rig.scheduler.tick(10)
+    rig.scheduler.place(Job(prompt(("long", 9984))), rig.replicas, 10)
+    if short_is_ahead:
+        rig.ask("short", 0, 1024, now=10)
+    assert rig.ask(3, now=10, **options).waits_for == waits_for
 
 
 def test_short_prompts_and_higher_classes_pass_those_that_wait():
