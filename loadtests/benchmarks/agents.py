@@ -148,10 +148,6 @@ def main(
     crowded = {c: pair for c, pair in found.items() if c.times > 1 and c.hold_s == hold[0]}
     if crowded:
         print(f"With more than fit: {gain(list(crowded.values()))}")
-        for field in ("replicas", "routers"):
-            for value in sorted({getattr(cell, field) for cell in crowded}):
-                pairs = [pair for cell, pair in crowded.items() if getattr(cell, field) == value]
-                print(f"  {value} {field}: {gain(pairs)}")
     print(f"Refused: {sum(answers[cell]['refused'] for cell in cells)}")
     if picture:
         plot({cell: pair for cell, pair in found.items() if cell.hold_s == hold[0]}, picture)

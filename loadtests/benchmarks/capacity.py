@@ -106,7 +106,8 @@ def compare(cell: Cell) -> Ratios:
 
 
 def span(values: list[float]) -> str:
-    return f"{geometric_mean(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+    mean, low, high = (f"{figure(values):.2f}" for figure in (geometric_mean, min, max))
+    return mean if low == high else f"{mean} ({low}-{high})"
 
 
 def plot(results: dict[str, list[Ratios]], path: Path) -> None:
