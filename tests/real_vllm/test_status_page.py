@@ -30,13 +30,18 @@ async def test_the_pages_figures_are_those_of_vllms_counters(stack, fleet, redis
     await until(lambda: all(s.canary_has_run for s in other.app.fleet.servers.values()), 120)
     servers = shown.app.fleet.servers.values()
     await until(lambda: all(server.canary_has_run for server in servers), seconds=120)
-    async with browser_page() as page:
+
+    async def catch_up():
+        """Twice, since the first scrape may have begun too early."""
         for _ in range(2):
             pages = [server.page for server in servers]
             await until(
                 lambda old=pages: all(s.page is not p for s, p in zip(servers, old, strict=True))
             )
             await shown.admin("/status")
+
+    async with browser_page() as page:
+        await catch_up()
         before = [await counters(stack, url) for url in fleet]
 
         async def converse(router, tenant, seed):
@@ -59,6 +64,7 @@ async def test_the_pages_figures_are_those_of_vllms_counters(stack, fleet, redis
         prompt, cached, served, prefill_s, computed = map(sum, zip(*gains, strict=True))
         assert served == 32 and 0.4 < cached / prompt < 0.8
 
+        await catch_up()
         await page.goto(shown.admin_url)
         await page.locator("#saved button").click()
         await expect(page.locator("#savings td").nth(1)).to_have_text(f"{cached:,.0f}")
