@@ -122,19 +122,20 @@ class Misses:
         )
 
     def _note_depth(self, outcome: Outcome) -> None:
-        replica, depth = self._replica, self._depth(outcome.last_used)
-        is_explained = self._is_busy or depth >= replica.capacity_tokens
-        if is_explained and not (replica.checkpoints or replica.offload_is_assumed):
-            return  # preemption or plain eviction explains it better than a wrong report does
+        replica = self._replica
+        if self._is_busy and not (replica.checkpoints or replica.offload_is_assumed):
+            return  # preemption explains it better than a wrong report does
         if outcome.last_used < self._explained_before or outcome.stamp <= self._shrunk_at:
             return
         if not self._depths:
             self._replies = 0
-        self._depths.append(depth)
+        self._depths.append(self._depth(outcome.last_used))
         if len(self._depths) >= self._trust.misses + 2 * self._false_run:
-            size = replica.capacity_tokens
-            usual = min(size, median(self._depths))
-            replica.correct_capacity(int(max(self._trust.margin * usual, _MOST_SHRUNK * size)))
+            size = self._replica.capacity_tokens
+            depth = min(size, median(self._depths))
+            self._replica.correct_capacity(
+                int(max(self._trust.margin * depth, _MOST_SHRUNK * size))
+            )
             self._shrunk_at = self._occupancy.stamp
             self._depths.clear()
             self._run.clear()

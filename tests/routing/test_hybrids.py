@@ -8,12 +8,11 @@ import pytest
 from router.fleet.metrics_page import parse_metrics
 from router.lab.engine.hybrid import LAYOUTS
 from router.lab.engine.profiles import DEFAULT_ENGINE
-from router.lab.simulation.arrivals import arrivals_of
 from router.lab.simulation.closed_loop import AgentRun
 from router.lab.simulation.setup import Setup
 from router.lab.simulation.world import World
 from router.lab.workloads.agent_tasks import ClosedLoop
-from router.lab.workloads.generators import Part, Planned, Size, plan
+from router.lab.workloads.generators import Part, Planned
 from router.lab.workloads.words import text_of
 from router.routing.checkpoints import Spacing
 from tests.rig.stack import chat, until
@@ -113,13 +112,6 @@ def test_agents_that_fit_only_by_the_reported_size_get_their_histories(monkeypat
     prompt, cached = map(sum, zip(*run.tokens, strict=True))
     (replica,) = run.world.routers[0].replicas
     assert cached / prompt > 0.7 and replica.capacity_tokens < 0.8 * replica.cache_tokens
-
-
-def test_ordinary_evictions_do_not_shrink_a_cache_that_is_as_large_as_reported():
-    engine = replace(DEFAULT_ENGINE, cache_tokens=230_400, block_tokens=512)
-    world = World(Setup(8, engine=engine))
-    world.run(arrivals_of(plan("long-agents", Size(8 * 230_400), 3000, 4.5, seed=0), 512))
-    assert {replica.capacity_tokens for replica in world.routers[0].replicas} == {230_400}
 
 
 def uncounted(finished, world, request):
